@@ -1,0 +1,59 @@
+// Choosing which tensors to free and recompute.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "remate/budget.hpp"
+#include "remate/errors.hpp"
+#include "remate/graph.hpp"
+
+namespace remate {
+
+struct Plan {
+  std::vector<OpId> steps;  // with repeats; every op runs at least once
+  Bytes budget_bytes = 0;   // 0 where a plan file states none
+  Bytes peak_bytes = 0;
+  double cost = 0;
+  double overhead = 0;        // cost / plain cost - 1
+  double overhead_bound = 0;  // no valid plan within the budget has a lower overhead
+  std::string solver;
+  std::string graph_fingerprint;
+  Bytes resident_bytes = 0;
+  Bytes plain_peak_bytes = 0;
+
+  bool operator==(const Plan&) const = default;
+};
+
+struct Progress {
+  double fraction = 0;                  // of the work, from 0 to 1
+  std::optional<double> best_overhead;  // once a plan fits
+};
+
+struct PlanOptions {
+  std::string solver = "auto";
+  std::optional<double> time_limit;  // seconds; it only cuts the search short
+  int threads = 0;                   // 0: all cores
+  std::uint64_t seed = 0;
+  // Called on the caller's thread, several times a second. Throw from it to stop planning.
+  std::function<void(const Progress&)> on_progress;
+};
+
+// Throws BudgetError if it finds no plan within the budget, and InputError for bad arguments.
+Plan plan(const Graph& graph, const Budget& budget, const PlanOptions& options = {});
+
+// Replays the plan and returns it with the figures found. Throws InvalidPlan if it breaks a rule
+// or exceeds its budget or stated peak, and InputError if it was made for another graph.
+Plan verify(const Graph& graph, const Plan& plan);
+
+// Reads a plan file, gzipped or not. "-" is standard input.
+Plan load_plan(const std::filesystem::path& path);
+
+// Replaces the file atomically. A name that ends in ".gz" is gzipped.
+void save_plan(const Plan& plan, const std::filesystem::path& path);
+
+}  // namespace remate

@@ -1,0 +1,140 @@
+#include "graph/json_input.hpp"
+
+#include <fmt/format.h>
+
+#include <cmath>
+#include <limits>
+
+#include "graph/limits.hpp"
+#include "graph/text.hpp"
+#include "remate/errors.hpp"
+
+namespace remate {
+namespace {
+
+using nlohmann::json;
+
+// Runs before the parser, which would spend memory on each level.
+void check_depth(std::string_view text) {
+  int depth = 0;
+  bool in_string = false;
+  for (std::size_t at = 0; at < text.size(); ++at) {
+    const char letter = text[at];
+    if (in_string) {
+      if (letter == '\\') ++at;
+      in_string = letter != '"';
+    } else if (letter == '"') {
+      in_string = true;
+    } else if (letter == ']' || letter == '}') {
+      --depth;
+    } else if ((letter == '[' || letter == '{') && ++depth > max_json_depth) {
+      throw InputError(fmt::format("the JSON is nested more than {} deep", max_json_depth));
+    }
+  }
+}
+
+json parse_json(std::string_view text) {
+  if (text.find_first_not_of(" \t\r\n") == std::string_view::npos) {
+    throw InputError("the file is empty");
+  }
+  check_depth(text);
+  try {
+    return json::parse(text);
+  } catch (const json::exception& error) {
+    // Drop the library's error code, and its echo of the input, which may be long or not UTF-8.
+    std::string_view reason = error.what();
+    reason.remove_prefix(reason.find("] ") + 2);
+    throw InputError("not valid JSON: " +
+                     printable(reason.substr(0, reason.find("; last read")).substr(0, 200)));
+  }
+}
+
+}  // namespace
+
+json parse_document(std::string_view text, std::string_view format) {
+  json document = parse_json(text);
+  const JsonField root(document);
+  if (const JsonField found = root.at("format"); found.text() != format) found.fail(quote(format));
+  const JsonField version = root.at("version");
+  if (version.integer() > 1) {
+    throw InputError(fmt::format(
+        "the file has format version {}, and this Remate reads version 1: upgrade Remate",
+        version.integer()));
+  }
+  if (version.integer() < 1) version.fail("1");
+  if (const auto features = root.find("requires"); features && features->item_count() > 0) {
+    throw InputError(fmt::format("the file requires {}, which this Remate lacks: upgrade Remate",
+                                 quote(features->item(0).text())));
+  }
+  return document;
+}
+
+JsonField JsonField::at(const char* key) const {
+  if (const auto field = find(key)) return *field;
+  throw InputError(fmt::format("{} has no '{}'", place(), key));
+}
+
+std::optional<JsonField> JsonField::find(const char* key) const {
+  if (!value_->is_object()) fail("an object");
+  const auto found = value_->find(key);
+  if (found == value_->end() || found->is_null()) return std::nullopt;
+  return JsonField(*found, this, key, 0);
+}
+
+JsonField JsonField::item(std::size_t position) const {
+  return {value_->at(position), this, nullptr, position};
+}
+
+std::size_t JsonField::item_count() const {
+  if (!value_->is_array()) fail("a list");
+  return value_->size();
+}
+
+bool JsonField::boolean() const {
+  if (!value_->is_boolean()) fail("true or false");
+  return value_->get<bool>();
+}
+
+double JsonField::number() const {
+  if (!value_->is_number()) fail("a number");
+  return value_->get<double>();
+}
+
+std::int64_t JsonField::integer() const {
+  if (!value_->is_number() || std::trunc(number()) != number()) fail("a whole number");
+  if (std::abs(number()) >= 0x1p63) fail("a whole number below 2^63");
+  return value_->get<std::int64_t>();
+}
+
+std::int32_t JsonField::index() const {
+  const std::int64_t value = integer();
+  if (value < 0 || value > std::numeric_limits<std::int32_t>::max()) fail("an index in range");
+  return static_cast<std::int32_t>(value);
+}
+
+std::vector<std::int32_t> JsonField::indices() const {
+  std::vector<std::int32_t> result(item_count());
+  for (std::size_t at = 0; at < result.size(); ++at) result[at] = item(at).index();
+  return result;
+}
+
+const std::string& JsonField::text() const {
+  if (!value_->is_string()) fail("a string");
+  return value_->get_ref<const std::string&>();
+}
+
+void JsonField::fail(std::string_view expected) const {
+  const std::string found = value_->is_object()   ? "an object"
+                            : value_->is_array()  ? "a list"
+                            : value_->is_string() ? "the string " + quote(text())
+                                                  : value_->dump();
+  throw InputError(fmt::format("{}: expected {}, found {}", place(), expected, found));
+}
+
+std::string JsonField::place() const {
+  if (parent_ == nullptr) return "the top level";
+  if (key_ == nullptr) return fmt::format("{}[{}]", parent_->place(), position_);
+  return parent_->parent_ == nullptr ? key_ : fmt::format("{}.{}", parent_->place(), key_);
+}
+
+}  // namespace remate

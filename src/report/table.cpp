@@ -1,0 +1,40 @@
+#include "report/table.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <set>
+
+#include "graph/text.hpp"
+
+namespace remate {
+
+std::string format_table(const std::string& title, const std::vector<TableRow>& rows) {
+  std::size_t width = 0;
+  for (const TableRow& row : rows) width = std::max(width, row.first.size());
+  std::string table = title;
+  for (const auto& [label, value] : rows) {
+    table += fmt::format("\n  {:<{}}  {}", label, width, value);
+  }
+  return table;
+}
+
+std::string plan_table(const Plan& plan, const std::string& baseline) {
+  const std::size_t op_count = std::set(plan.steps.begin(), plan.steps.end()).size();
+  std::vector<TableRow> rows;
+  if (plan.budget_bytes > 0) rows.emplace_back("budget", format_bytes(plan.budget_bytes));
+  std::string peak = format_bytes(plan.peak_bytes);
+  if (plan.plain_peak_bytes > 0) {  // a plan file need not state it
+    rows.emplace_back("resident", format_bytes(plan.resident_bytes));
+    rows.emplace_back("plain peak", format_bytes(plan.plain_peak_bytes));
+    peak += fmt::format(" ({:.0f}% of plain)", 100.0 * plan.peak_bytes / plan.plain_peak_bytes);
+  }
+  rows.emplace_back("planned peak", peak);
+  rows.emplace_back("recomputed", fmt::format("{} extra runs on top of {} ops",
+                                              plan.steps.size() - op_count, op_count));
+  rows.emplace_back("expected slowdown",
+                    fmt::format("{:+.1f}% against {}", 100 * plan.overhead, baseline));
+  return format_table("Remate plan", rows);
+}
+
+}  // namespace remate
