@@ -1,0 +1,55 @@
+#include "planner/refusal.hpp"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <cmath>
+
+#include "graph/text.hpp"
+#include "schedule/simulate.hpp"
+
+namespace remate {
+namespace {
+
+std::string describe_peak(const Graph& graph, const Plan& plan) {
+  if (plan.steps.empty()) return "";
+  const Simulation simulation = simulate(graph, plan.steps);
+  const Op& op = graph.ops[plan.steps[simulation.peak_step]];
+  const std::vector<TensorId> alive = alive_at(graph, simulation, simulation.peak_step);
+  constexpr std::size_t named = 3;
+  std::vector<std::string> parts;
+  Bytes rest = 0;
+  for (const TensorId id : alive) {
+    const Tensor& tensor = graph.tensors[id];
+    if (parts.size() < named) {
+      parts.push_back(fmt::format("{} ({})", quote(tensor.name), format_bytes(tensor.bytes)));
+    } else {
+      rest += tensor.bytes;
+    }
+  }
+  if (alive.size() > named) {
+    parts.push_back(fmt::format("{} more ({})", alive.size() - named, format_bytes(rest)));
+  }
+  if (op.workspace > 0) parts.push_back(fmt::format("workspace ({})", format_bytes(op.workspace)));
+  if (parts.empty()) return "";
+  return fmt::format(", and the peak is at op {}, with {}", quote(op.name), fmt::join(parts, ", "));
+}
+
+}  // namespace
+
+BudgetError refuse_budget(const Graph& graph, Bytes budget, const Plan& smallest, bool proven) {
+  // Rounded up, so that the share works as a budget too.
+  const double percent = std::ceil(1000.0L * smallest.peak_bytes / smallest.plain_peak_bytes) / 10;
+  const bool resident_too_large = smallest.resident_bytes >= budget;
+  return {fmt::format(
+              "{} a budget of {} ({} bytes){}. The smallest budget found is {} bytes ({}, {:.1f}% "
+              "of the plain peak): {} is resident{}. Ask for that budget or 'min', or use {}.",
+              proven ? "no plan fits" : "no plan was found for", format_bytes(budget), budget,
+              proven ? ": it is proven impossible" : ", though one may exist", smallest.peak_bytes,
+              format_bytes(smallest.peak_bytes), percent, format_bytes(smallest.resident_bytes),
+              describe_peak(graph, smallest),
+              resident_too_large ? "a smaller model or optimizer state" : "a smaller batch"),
+          smallest.peak_bytes};
+}
+
+}  // namespace remate

@@ -1,0 +1,66 @@
+#include "search/objective.hpp"
+
+namespace remate {
+namespace {
+
+// Even an op that costs nothing is not repeated for nothing. In shares of a mean op's cost.
+constexpr double step_cost = 1e-3;
+
+}  // namespace
+
+Objective::Objective(Bytes target, const Prices& prices) : target_(target), limits_(prices) {
+  prices_.fill(prices.start);
+}
+
+void Objective::evaluate(Timeline& timeline, Score& score) const {
+  const PeakTree& profile = timeline.profile();
+  const std::span<const Stretch> regions = profile.regions();
+  Bytes level = timeline.problem().resident_bytes;
+  Bytes highest = level;
+  int highest_region = 0;
+  int count = 0;
+  double penalty = 0;
+  for (int region = 0; region < std::ssize(regions); ++region) {
+    const Bytes peak = level + regions[region].peak;
+    level += regions[region].change;
+    highest_region = peak > highest ? region : highest_region;
+    highest = std::max(highest, peak);
+    if (peak <= target_) continue;
+    const auto excess = static_cast<double>(peak - target_);
+    score.excesses[count++] = {region, excess};
+    penalty += prices_[region] * excess;
+  }
+  score.peak_bytes = highest;
+  score.peak_region = highest_region;
+  score.excess_count = count;
+  score.penalty = penalty;
+  score.energy = timeline.overhead() + penalty + limits_.holding * profile.mean_level() +
+                 step_cost * timeline.size() / timeline.problem().op_count();
+  timeline.add_work(2 + static_cast<int>(regions.size()) / 12);
+}
+
+double Objective::relief(const Score& score, int first_region, int last_region,
+                         double bytes) const {
+  double total = 0;
+  for (const Score::Excess& excess : std::span(score.excesses).first(score.excess_count)) {
+    if (excess.region < first_region || excess.region > last_region) continue;
+    total += prices_[excess.region] * std::min(bytes, excess.bytes);
+  }
+  return total;
+}
+
+Place Objective::hot_place(Timeline& timeline, const Score& score, Random& random) const {
+  if (score.excess_count == 0 || random.chance(0.3)) return timeline.peak_place(score.peak_region);
+  return timeline.peak_place(score.excesses[random.below(score.excess_count)].region);
+}
+
+void Objective::adapt(const Score& score) {
+  for (const Score::Excess& excess : std::span(score.excesses).first(score.excess_count)) {
+    double& price = prices_[excess.region];
+    price = std::min(price * 1.05, limits_.highest);
+  }
+  if (score.excess_count > 0) return;
+  for (double& price : prices_) price = std::max(price * 0.95, limits_.lowest);
+}
+
+}  // namespace remate

@@ -1,0 +1,173 @@
+// The move that frees an idle tensor and makes it again. The producer's inputs must then be held in
+// its stead or made again too, so the move inserts a whole chain: one op alone seldom gains.
+#include <algorithm>
+#include <limits>
+
+#include "search/walk.hpp"
+
+namespace remate {
+namespace {
+
+Place end_of(const Timeline& timeline, const Idle& idle) {
+  const std::vector<Use>& uses = timeline.uses_of(idle.tensor);
+  return idle.next < std::ssize(uses) ? timeline.place(uses[idle.next].run) : timeline.end();
+}
+
+bool can_repeat(const Timeline& timeline, OpId id, Place at) {
+  const Problem::Op& op = timeline.problem().ops[id];
+  return !op.runs_once && std::ranges::none_of(op.later, [&](Precedence rule) {
+    return rule.kind == Precedence::Kind::every_run &&
+           timeline.place(timeline.runs_of(rule.op).front()) < at;
+  });
+}
+
+// Grows a chain back from an idle tensor, and keeps the length at which it gains most.
+class ChainBuilder {
+ public:
+  ChainBuilder(Walk& walk, const Score& now, Place hot, const Idle& idle)
+      : walk_(walk),
+        timeline_(walk.timeline),
+        problem_(timeline_.problem()),
+        now_(now),
+        hot_(hot),
+        at_(end_of(timeline_, idle)),
+        chain_(walk.chain) {
+    const PeakTree& profile = timeline_.profile();
+    const Use& last = timeline_.uses_of(idle.tensor)[idle.next - 1];
+    first_region_ = profile.region_of(Timeline::bucket_of(timeline_.place(last.run)));
+    last_region_ = profile.region_of(Timeline::bucket_of(at_));
+    chain_.idle = idle;
+    chain_.ops.clear();
+    chain_.takes_later_runs = walk.random.chance(0.7);
+    chain_.estimate = std::numeric_limits<double>::infinity();
+    walk.frontier.clear();
+    walk.marked_ops.clear();
+    walk.marked_tensors.clear();
+  }
+
+  // Leaves the result in walk.chain, if its estimate is below `limit`.
+  bool build(double limit) {
+    const OpId producer = problem_.tensors[chain_.idle.tensor].producer;
+    if (!can_repeat(timeline_, producer, at_)) return false;
+    add(producer);
+    const double most = relief(freed_);
+    std::size_t best_length = 0;
+    for (int room = 2 * walk_.random.scale(32); cost_ - most < limit; --room) {
+      const double estimate = cost_ - relief(freed_ - held_);
+      if (estimate < limit) {
+        limit = chain_.estimate = estimate;
+        best_length = chain_.ops.size();
+      }
+      if (room == 0 || !extend()) break;
+    }
+    chain_.ops.resize(best_length);
+    return best_length > 0;
+  }
+
+ private:
+  double relief(Bytes bytes) const {
+    return walk_.objective.relief(now_, first_region_, last_region_, static_cast<double>(bytes));
+  }
+
+  // A run that nothing else reads, or that the chain replaces, only changes its place.
+  double added_cost(OpId id) const {
+    const Problem::Op& op = problem_.ops[id];
+    if (chain_.takes_later_runs && timeline_.place(timeline_.runs_of(id).back()) >= at_) return 0;
+    const bool unread = std::ranges::all_of(op.outputs, [&](TensorId output) {
+      const std::vector<Use>& uses = timeline_.uses_of(output);
+      const Use& last = uses[timeline_.next_use(output, at_) - 1];
+      return last.writes;
+    });
+    return unread ? 0 : op.cost;
+  }
+
+  void add(OpId id) {
+    const Problem::Op& op = problem_.ops[id];
+    timeline_.add_work(2 + static_cast<int>(op.inputs.size()));
+    chain_.ops.push_back(id);
+    walk_.marked_ops.insert(id);
+    cost_ += added_cost(id);
+    for (const TensorId output : op.outputs) {
+      const std::optional<Idle> idle = idle_at(timeline_, output, hot_);
+      if (idle && end_of(timeline_, *idle) >= at_) freed_ += problem_.tensors[output].bytes;
+      if (std::erase(walk_.frontier, output) > 0) held_ -= problem_.tensors[output].bytes;
+    }
+    for (const Input& input : op.inputs) {
+      if (!needs_holding(input.tensor) || !walk_.marked_tensors.insert(input.tensor)) continue;
+      walk_.frontier.push_back(input.tensor);
+      held_ += problem_.tensors[input.tensor].bytes;
+    }
+  }
+
+  // Whether a read by the chain would newly keep the tensor alive across the hot place.
+  bool needs_holding(TensorId tensor) const {
+    if (walk_.marked_ops.contains(problem_.tensors[tensor].producer)) return false;
+    const int next = timeline_.next_use(tensor, at_);
+    return !timeline_.held_until(tensor, next) &&
+           timeline_.place(timeline_.uses_of(tensor)[next - 1].run) < hot_;
+  }
+
+  // Adds the producer of one of the largest tensors that the chain would hold.
+  bool extend() {
+    OpId best = -1;
+    double best_size = 0;
+    for (const TensorId id : walk_.frontier) {
+      const Problem::Tensor& tensor = problem_.tensors[id];
+      const double size = static_cast<double>(tensor.bytes) * walk_.random.fraction();
+      if (size <= best_size || !can_repeat(timeline_, tensor.producer, at_)) continue;
+      best = tensor.producer;
+      best_size = size;
+    }
+    if (best >= 0) add(best);
+    return best >= 0;
+  }
+
+  Walk& walk_;
+  Timeline& timeline_;
+  const Problem& problem_;
+  const Score& now_;
+  Place hot_;
+  Place at_;
+  Chain& chain_;
+  int first_region_ = 0;
+  int last_region_ = 0;
+  double cost_ = 0;
+  Bytes freed_ = 0;
+  Bytes held_ = 0;
+};
+
+void insert_chain(Walk& walk, Chain& chain) {
+  Timeline& timeline = walk.timeline;
+  std::ranges::sort(chain.ops);
+  Place at = end_of(timeline, chain.idle);
+  walk.group.clear();
+  for (const OpId op : chain.ops) walk.group.push_back(timeline.insert(op, at++));
+  for (const RunId run : walk.group) {
+    const std::vector<RunId>& runs = timeline.runs_of(timeline.op(run));
+    const auto found = std::ranges::find(runs, run);
+    walk.suspects.push_back(found[-1]);
+    if (found + 1 == runs.end() || !chain.takes_later_runs) continue;
+    suspect_sources(walk, found[1]);
+    timeline.erase(found[1]);
+  }
+  prune(walk);
+}
+
+}  // namespace
+
+bool recompute(Walk& walk, const Score& now, double ceiling) {
+  const Place hot = walk.objective.hot_place(walk.timeline, now, walk.random);
+  double limit = ceiling - now.energy;
+  bool found = false;
+  for (int tries = walk.random.scale(4); tries > 0; --tries) {
+    const std::optional<Idle> idle = find_idle(walk, hot);
+    if (!idle || !ChainBuilder(walk, now, hot, *idle).build(limit)) continue;
+    limit = walk.chain.estimate;
+    std::swap(walk.chain, walk.best_chain);
+    found = true;
+  }
+  if (found) insert_chain(walk, walk.best_chain);
+  return found;
+}
+
+}  // namespace remate

@@ -1,0 +1,92 @@
+// The state of one annealing walk, and the moves that change it.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "search/objective.hpp"
+#include "search/random.hpp"
+#include "search/timeline.hpp"
+
+namespace remate {
+
+// A set of small integers that empties in constant time.
+class Marks {
+ public:
+  void clear() { ++current_; }
+  bool contains(int item) const { return item < std::ssize(marks_) && marks_[item] == current_; }
+
+  // False if it was there already.
+  bool insert(int item) {
+    if (item >= std::ssize(marks_)) marks_.resize(2 * static_cast<std::size_t>(item) + 1);
+    return std::exchange(marks_[item], current_) != current_;
+  }
+
+ private:
+  std::vector<std::int64_t> marks_;
+  std::int64_t current_ = 1;
+};
+
+// A stretch in which a copy is held and not used. It ends at uses_of(tensor)[next], or with the
+// schedule.
+struct Idle {
+  TensorId tensor = 0;
+  int next = 0;
+};
+
+// Ops to run again so that an idle copy can be freed.
+struct Chain {
+  Idle idle;
+  std::vector<OpId> ops;
+  bool takes_later_runs = false;  // it replaces each op's next repeat
+  double estimate = 0;            // of the change in energy
+};
+
+struct Walk {
+  Walk(const Problem& problem, std::span<const OpId> steps, const Objective& goal,
+       std::uint64_t seed);
+
+  Timeline timeline;
+  Objective objective;
+  Random random;
+  std::vector<TensorId> tensor_lottery;  // larger tensors hold more tickets
+
+  // Scratch space, so that moves do not allocate.
+  Marks marked_ops;
+  Marks marked_runs;
+  Marks marked_tensors;
+  Chain chain;
+  Chain best_chain;
+  std::vector<TensorId> frontier;
+  std::vector<RunId> group;
+  std::vector<RunId> suspects;
+};
+
+// The stretch around a place, if the tensor is idle there.
+std::optional<Idle> idle_at(const Timeline& timeline, TensorId tensor, Place place);
+
+// A random tensor that is idle at a place, likelier a large one.
+std::optional<Idle> find_idle(Walk& walk, Place place);
+
+// Notes the runs whose copies lose their readers if the run leaves its place.
+void suspect_sources(Walk& walk, RunId run);
+
+// Erases the suspects that nothing reads, if their ops run elsewhere too, and then their sources.
+void prune(Walk& walk);
+
+// A move edits the timeline and returns true, or finds nothing to do. `now` is the score before it,
+// and the result will be kept only if its energy is at most `ceiling`.
+
+// Frees an idle tensor and makes it again before its next read, with the ancestors that it needs.
+bool recompute(Walk& walk, const Score& now, double ceiling);
+
+// Drops a repeat, and whatever then goes unread.
+bool forget(Walk& walk);
+
+// Forgets, then recomputes something else where memory has become short.
+bool exchange(Walk& walk, double ceiling);
+
+// Moves a run, with the runs that must or should go along.
+bool shift(Walk& walk, const Score& now);
+
+}  // namespace remate

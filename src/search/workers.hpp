@@ -1,0 +1,52 @@
+// Runs a planner's tasks on other threads while the caller's reports progress.
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <functional>
+#include <limits>
+#include <optional>
+
+#include "remate/plan.hpp"
+
+namespace remate {
+
+class Workers {
+ public:
+  // The time limit counts from here. The options must outlive the workers.
+  explicit Workers(const PlanOptions& options);
+
+  // Calls task(0) to task(count - 1) and waits for them. An exception from a task or from
+  // on_progress cancels the rest, and is thrown once they have stopped.
+  void run(int count, const std::function<void(int)>& task);
+
+  // The rest is for tasks, on any thread.
+
+  bool cancelled() const { return cancelled_; }
+  bool should_stop() const { return cancelled() || share_of_time_used() >= 1; }
+  double share_of_time_used() const;  // 0 without a limit
+
+  // Adds to the share of the work that is done.
+  void advance(double share) { done_ += share * phase_share_; }
+  void report_overhead(double overhead);
+
+  // What follows takes this share of the work that is left, and heeds the time limit or not.
+  enum class TimeLimit : std::uint8_t { heeded, ignored };
+  void begin_phase(double share, TimeLimit time_limit);
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  void report_progress();
+
+  const PlanOptions& options_;
+  Clock::time_point start_ = Clock::now();
+  Clock::time_point next_report_ = start_;
+  TimeLimit time_limit_ = TimeLimit::heeded;
+  double phase_share_ = 1;
+  std::atomic<bool> cancelled_ = false;
+  std::atomic<double> done_ = 0;
+  std::atomic<double> best_overhead_ = std::numeric_limits<double>::infinity();
+};
+
+}  // namespace remate
