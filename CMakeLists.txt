@@ -1,8 +1,10 @@
 cmake_minimum_required(VERSION 3.25)
-project(remate VERSION 0.1.0 LANGUAGES CXX)
+file(STRINGS pyproject.toml version_line REGEX "^version = ")
+string(REGEX MATCH "[0-9.]+" remate_version "${version_line}")
+project(remate VERSION ${remate_version} LANGUAGES CXX)
 
 option(REMATE_BUILD_TESTS "Build the C++ tests" OFF)
-option(REMATE_BUILD_PYTHON "Build the Python extension" ${SKBUILD})
+option(REMATE_BUILD_PYTHON "Build the Python extension" OFF)
 option(REMATE_WARNINGS_AS_ERRORS "Fail on compiler warnings" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)

@@ -17,25 +17,26 @@ else()
   target_link_libraries(remate_json INTERFACE nlohmann_json::nlohmann_json)
 endif()
 
-# fmt is used from its headers, so that a wheel needs no shared library.
 find_path(REMATE_PIP_FMT fmt/format.h PATHS ${python_paths}
   PATH_SUFFIXES cmeel.prefix/include NO_DEFAULT_PATH NO_CACHE)
-add_library(remate_fmt INTERFACE)
 if(REMATE_PIP_FMT)
-  target_include_directories(remate_fmt SYSTEM INTERFACE "${REMATE_PIP_FMT}")
-  target_compile_definitions(remate_fmt INTERFACE FMT_HEADER_ONLY)
+  add_library(remate_fmt STATIC "${CMAKE_CURRENT_LIST_DIR}/fmt_library.cpp")
+  target_include_directories(remate_fmt SYSTEM PUBLIC "${REMATE_PIP_FMT}")
 else()
   find_package(fmt 9 REQUIRED)
-  target_link_libraries(remate_fmt INTERFACE fmt::fmt-header-only)
+  add_library(remate_fmt INTERFACE)
+  target_link_libraries(remate_fmt INTERFACE fmt::fmt)
 endif()
 
-find_library(REMATE_PIP_ZLIB libz.a PATHS ${python_paths}
-  PATH_SUFFIXES cmeel.prefix/lib cmeel.prefix/lib64 NO_DEFAULT_PATH NO_CACHE)
+# PyPI's zlib serves only to build. What is installed loads the system's, as Python itself does.
+find_path(REMATE_PIP_ZLIB include/zlib.h PATHS ${python_paths}
+  PATH_SUFFIXES cmeel.prefix NO_DEFAULT_PATH NO_CACHE)
 if(REMATE_PIP_ZLIB)
-  cmake_path(GET REMATE_PIP_ZLIB PARENT_PATH zlib_folder)
-  add_library(ZLIB::ZLIB STATIC IMPORTED)
-  set_target_properties(ZLIB::ZLIB PROPERTIES IMPORTED_LOCATION "${REMATE_PIP_ZLIB}"
-    INTERFACE_INCLUDE_DIRECTORIES "${zlib_folder}/../include")
+  find_library(zlib_library z PATHS "${REMATE_PIP_ZLIB}" PATH_SUFFIXES lib lib64
+    NO_DEFAULT_PATH NO_CACHE REQUIRED)
+  add_library(ZLIB::ZLIB UNKNOWN IMPORTED)
+  set_target_properties(ZLIB::ZLIB PROPERTIES IMPORTED_LOCATION "${zlib_library}"
+    INTERFACE_INCLUDE_DIRECTORIES "${REMATE_PIP_ZLIB}/include")
 else()
   find_package(ZLIB REQUIRED)
 endif()

@@ -18,9 +18,6 @@ namespace {
 constexpr std::string_view spellings =
     "write bytes (8e9), a size (8GiB, 500MB), a share of the plain peak (50%) or min";
 
-// Anything smaller, given without a unit, is far likelier to mean a share or gigabytes.
-constexpr long double smallest_bare_number = 129;
-
 std::string_view trim(std::string_view text) {
   const std::size_t first = text.find_first_not_of(" \t\r\n");
   if (first == std::string_view::npos) return {};
@@ -86,14 +83,10 @@ Budget parse_budget(std::string_view text) {
   }
   const std::optional<long double> scale = unit_bytes(unit);
   if (!scale) throw fault(fmt::format("has an unknown unit {}: {}", quote(unit), spellings));
-  if (unit.empty() && number < smallest_bare_number) {
+  if (unit.empty() && number < 1024 && number != std::floor(number)) {
     const auto plain = static_cast<double>(number);
-    throw fault(number <= 1 ? fmt::format("is ambiguous: write {:g}% for a share of the plain "
-                                          "peak, or {:g}GiB for a size",
-                                          plain * 100, plain)
-                            : fmt::format("is ambiguous: write {0:g}GiB, {0:g}% or, if you do mean "
-                                          "bytes, {0:g}B",
-                                          plain));
+    throw fault(fmt::format("is ambiguous: write {:g}% for a share of the plain peak, or {:g}GiB",
+                            number < 1 ? plain * 100 : plain, plain));
   }
   // The small addend keeps 4.35 kB from landing just under 4350.
   const long double bytes = std::floor(number * *scale + 1e-4L);

@@ -19,7 +19,7 @@ TEST(Budget, ReadsEverySpellingOfASize) {
                                                  {"500MB", 500'000'000},
                                                  {"4.35kB", 4350},
                                                  {"4096.0", 4096},
-                                                 {"12B", 12},
+                                                 {"12", 12},
                                                  {"9007199254740993", 9'007'199'254'740'993}};
   for (const auto& [text, bytes] : cases) {
     EXPECT_EQ(parse_budget(text).kind, Budget::Kind::bytes) << text;
@@ -36,7 +36,7 @@ TEST(Budget, ReadsSharesAndWords) {
 
 TEST(Budget, NamesTheFaultOrTheLikelyMeaning) {
   const std::pair<const char*, const char*> cases[] = {{"0.5", "50%"},
-                                                       {"8", "8GiB"},
+                                                       {"1.5", "1.5GiB"},
                                                        {"1,5GB", "'1.5GB'"},
                                                        {"8,000,000", "'8000000'"},
                                                        {"", "not understood"},

@@ -1,0 +1,24 @@
+// What an allocator's events add up to.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "remate/graph.hpp"
+
+namespace remate {
+
+struct AllocatorEvent {
+  std::uint64_t address = 0;
+  Bytes bytes = 0;  // positive: a request. Otherwise a release, of 0 if its size is not reported
+};
+
+struct Usage {
+  Bytes peak_bytes = 0;  // above the level before the first event
+  Bytes kept_bytes = 0;  // requested by these events and not released by them
+};
+
+// The events are in order of time.
+Usage replay_allocations(std::span<const AllocatorEvent> events);
+
+}  // namespace remate

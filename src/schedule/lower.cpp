@@ -1,0 +1,137 @@
+#include "schedule/lower.hpp"
+
+#include <algorithm>
+#include <map>
+#include <utility>
+
+#include "schedule/simulate.hpp"
+
+namespace remate {
+namespace {
+
+using Kind = Instruction::Kind;
+
+class Lowering {
+ public:
+  Lowering(const Capture& capture, std::span<const OpId> steps)
+      : capture_(capture),
+        steps_(steps),
+        slot_of_(capture.graph.tensors.size()),
+        dying_(steps.size() + 1),
+        runs_left_(capture.graph.ops.size()),
+        has_run_(capture.graph.ops.size()) {
+    for (const Copy& copy : simulate(capture.graph, steps).copies) {
+      dying_[copy.last].push_back(copy.tensor);
+    }
+    for (const OpId op : steps) ++runs_left_[op];
+    for (const auto& [value, tensor] : capture.residents) slot_of_[tensor] = next_slot_++;
+  }
+
+  Program run() {
+    for (Step step = 0; step < std::ssize(steps_); ++step) lower_step(step);
+    bind(capture_.result_reads);
+    program_.results = slots_for(capture_.results);
+    return std::move(program_);
+  }
+
+ private:
+  std::vector<Slot> emit(Kind kind, NodeId node, std::vector<Slot> inputs,
+                         std::size_t outputs = 0) {
+    Instruction instruction{.kind = kind, .node = node, .inputs = std::move(inputs)};
+    while (instruction.outputs.size() < outputs) instruction.outputs.push_back(next_slot_++);
+    return program_.instructions.emplace_back(std::move(instruction)).outputs;
+  }
+
+  void bind(const Versions& reads) {
+    bound_.clear();
+    for (const auto& [storage, tensor] : reads) bound_[storage] = slot_of_[tensor];
+  }
+
+  // Views are rebuilt for each reader, so that none keeps its storage alive.
+  std::vector<Slot> slots_for(const std::vector<ValueId>& values) {
+    std::vector<Slot> slots;
+    for (const ValueId value : values) {
+      if (!bound_.contains(value)) {
+        const NodeId id = capture_.values[value].node;
+        const Node& view = capture_.nodes[id];
+        ValueId output = view.first_output;
+        for (const Slot slot :
+             emit(Kind::run, id, slots_for(view.record.inputs), view.record.outputs.size())) {
+          bound_[output++] = slot;
+          to_free_.push_back(slot);
+        }
+      }
+      slots.push_back(bound_.at(value));
+    }
+    return slots;
+  }
+
+  // The new tensor takes the old one's slot where that dies here, and otherwise a copy of it.
+  void prepare_writes(const Capture::Source& source, std::vector<TensorId>& dying) {
+    for (const auto& [storage, tensor] : source.writes) {
+      if (std::erase(dying, source.reads.at(storage)) == 0) {
+        bound_[storage] = emit(Kind::copy, source.node, {bound_[storage]}, 1).front();
+      }
+      slot_of_[tensor] = bound_[storage];
+    }
+  }
+
+  // Arranges for a repeat to draw what the first run drew. Returns the state to resume with.
+  std::vector<Slot> rewind_random(OpId op, NodeId node) {
+    if (!has_run_[op]) {
+      if (runs_left_[op] > 0) first_state_[op] = emit(Kind::save_random, node, {}, 1).front();
+      return {};
+    }
+    std::vector<Slot> present = emit(Kind::save_random, node, {}, 1);
+    emit(Kind::restore_random, node, {first_state_.at(op)});
+    to_free_.push_back(present.front());
+    if (runs_left_[op] == 0) to_free_.push_back(first_state_.at(op));
+    return present;
+  }
+
+  void lower_step(Step step) {
+    const OpId op = steps_[step];
+    const Capture::Source& source = capture_.sources[op];
+    const NodeRecord& record = capture_.nodes[source.node].record;
+    --runs_left_[op];
+
+    bind(source.reads);
+    prepare_writes(source, dying_[step]);
+    std::vector<Slot> inputs = slots_for(record.inputs);
+    std::vector<Slot> resume;
+    if (record.effect == Effect::random) resume = rewind_random(op, source.node);
+
+    const Kind kind = record.effect == Effect::outside ? Kind::cut : Kind::run;
+    const std::vector<Slot> outputs =
+        emit(kind, source.node, std::move(inputs), record.outputs.size());
+    program_.instructions.back().repeat = has_run_[op];
+    has_run_[op] = true;
+    for (std::size_t at = 0; at < outputs.size(); ++at) {
+      slot_of_[capture_.graph.ops[op].outputs[at]] = outputs[at];
+    }
+
+    if (!resume.empty()) emit(Kind::restore_random, source.node, resume);
+    for (const TensorId tensor : dying_[step]) to_free_.push_back(slot_of_[tensor]);
+    if (!to_free_.empty()) emit(Kind::free, no_node, std::exchange(to_free_, {}));
+  }
+
+  const Capture& capture_;
+  std::span<const OpId> steps_;
+  Program program_;
+  Slot next_slot_ = 0;
+  std::vector<Slot> slot_of_;                 // of each tensor's latest copy
+  std::vector<std::vector<TensorId>> dying_;  // for each step
+  std::vector<int> runs_left_;
+  std::vector<bool> has_run_;
+  std::map<OpId, Slot> first_state_;
+  std::map<ValueId, Slot> bound_;  // the values that the current step can read
+  std::vector<Slot> to_free_;
+};
+
+}  // namespace
+
+Program lower(const Capture& capture, std::span<const OpId> steps) {
+  return Lowering(capture, steps).run();
+}
+
+}  // namespace remate
