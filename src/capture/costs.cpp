@@ -52,7 +52,7 @@ double count_flops(std::string_view kind, std::span<const ValueRecord> inputs,
   if (mentions("MatMul") || is({"Einsum", "mm", "bmm", "addmm", "baddbmm"})) {
     return product_flops(inputs[inputs.size() - 2], inputs.back(), result);
   }
-  if (kind.starts_with("Conv2D") || kind.starts_with("Conv3D") || mentions("DepthwiseConv")) {
+  if (mentions("Conv2D") || mentions("Conv3D") || mentions("DepthwiseConv")) {
     const ValueRecord& bank = mentions("BackpropFilter") ? result : inputs[1];
     const double filters = extent(bank, -1) * (mentions("Depthwise") ? extent(bank, -2) : 1);
     return convolution_flops(mentions("Backprop") ? inputs.back() : result, bank, filters);

@@ -1,0 +1,13 @@
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
+  OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind CONFIG REQUIRED)
+
+file(GLOB binding_sources CONFIGURE_DEPENDS bindings/*.cpp)
+nanobind_add_module(_core NB_SUPPRESS_WARNINGS ${binding_sources})
+target_link_libraries(_core PRIVATE remate_core remate_internal)
+if(LINUX)
+  # The frameworks carry their own fmt; ours must not meet them.
+  target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
+endif()
+install(TARGETS _core LIBRARY DESTINATION remate)

@@ -1,0 +1,27 @@
+// The parts of remate._core, one file each.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <cstdint>
+#include <optional>
+
+#include "remate/plan.hpp"
+
+namespace remate::python {
+
+namespace nb = nanobind;
+
+void bind_errors(nb::module_& module);
+void bind_graph(nb::module_& module);
+void bind_plan(nb::module_& module);
+void bind_capture(nb::module_& module);
+void bind_runtime(nb::module_& module);
+
+// From a number of bytes or any spelling of a budget.
+Budget to_budget(nb::handle budget);
+
+// Options under which planning, with the GIL released, stops on Ctrl-C.
+PlanOptions interruptible_options(std::optional<double> time_limit, std::uint64_t seed);
+
+}  // namespace remate::python

@@ -1,0 +1,74 @@
+// For the front ends: records in, instructions out.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings.hpp"
+#include "capture/builder.hpp"
+#include "schedule/lower.hpp"
+
+namespace remate::python {
+namespace {
+
+using namespace nb::literals;
+using Ids = std::vector<std::int32_t>;
+
+void bind_records(nb::module_& module) {
+  nb::enum_<Phase>(module, "Phase")
+      .value("FORWARD", Phase::forward)
+      .value("BACKWARD", Phase::backward)
+      .value("UPDATE", Phase::update);
+  nb::enum_<Effect>(module, "Effect")
+      .value("NONE", Effect::none)
+      .value("RANDOM", Effect::random)
+      .value("FIRST", Effect::first)
+      .value("ORDERED", Effect::ordered)
+      .value("OUTSIDE", Effect::outside);
+  nb::class_<ValueRecord>(module, "ValueRecord")
+      .def(nb::init<std::vector<std::int64_t>, Bytes, std::optional<ValueId>>(), "shape"_a,
+           "bytes"_a, "view_of"_a = nb::none());
+  nb::class_<NodeRecord>(module, "NodeRecord")
+      .def(nb::init<std::string, std::string, std::string, Phase, Ids, std::vector<ValueRecord>,
+                    Ids, Ids, Effect, std::optional<double>, Bytes, Ids>(),
+           nb::kw_only(), "name"_a, "kind"_a, "layer"_a, "phase"_a, "inputs"_a, "outputs"_a,
+           "writes"_a, "after"_a, "effect"_a, "seconds"_a.none(), "workspace"_a, "reusable"_a);
+}
+
+void bind_program(nb::module_& module) {
+  nb::enum_<Instruction::Kind>(module, "InstructionKind")
+      .value("RUN", Instruction::Kind::run)
+      .value("COPY", Instruction::Kind::copy)
+      .value("SAVE_RANDOM", Instruction::Kind::save_random)
+      .value("RESTORE_RANDOM", Instruction::Kind::restore_random)
+      .value("FREE", Instruction::Kind::free)
+      .value("CUT", Instruction::Kind::cut);
+  nb::class_<Instruction>(module, "Instruction")
+      .def_ro("kind", &Instruction::kind)
+      .def_ro("node", &Instruction::node)
+      .def_ro("inputs", &Instruction::inputs)
+      .def_ro("outputs", &Instruction::outputs)
+      .def_ro("repeat", &Instruction::repeat);
+  nb::class_<Program>(module, "Program")
+      .def_ro("instructions", &Program::instructions)
+      .def_ro("results", &Program::results);
+}
+
+}  // namespace
+
+void bind_capture(nb::module_& module) {
+  bind_records(module);
+  bind_program(module);
+  nb::class_<Capture>(module, "Capture")
+      .def_prop_ro("graph", [](const Capture& capture) { return capture.graph; })
+      .def(
+          "lower",
+          [](const Capture& capture, const Plan& plan) { return lower(capture, plan.steps); },
+          "plan"_a);
+  nb::class_<GraphBuilder>(module, "GraphBuilder")
+      .def(nb::init<>())
+      .def("add_resident", &GraphBuilder::add_resident, "name"_a, "value"_a)
+      .def("add_node", &GraphBuilder::add_node, "record"_a)
+      .def("build", &GraphBuilder::build, "name"_a, "results"_a, "kept"_a);
+}
+
+}  // namespace remate::python

@@ -1,0 +1,69 @@
+// remate.Plan and remate.plan.
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings.hpp"
+#include "graph/formats.hpp"
+#include "report/table.hpp"
+
+namespace remate::python {
+
+using namespace nb::literals;
+
+Budget to_budget(nb::handle budget) {
+  return parse_budget(nb::str(budget).c_str());
+}
+
+PlanOptions interruptible_options(std::optional<double> time_limit, std::uint64_t seed) {
+  PlanOptions options{.time_limit = time_limit, .seed = seed};
+  options.on_progress = [](const Progress& /*progress*/) {
+    const nb::gil_scoped_acquire gil;
+    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+  };
+  return options;
+}
+
+void bind_plan(nb::module_& module) {
+  nb::class_<Plan>(module, "Plan", "The order in which to run a graph's ops, with repeats.")
+      .def_static("load", &load_plan, "path"_a, "Read a plan file, gzipped or not.")
+      .def("save", &save_plan, "path"_a, "Write a plan file. A name that ends in .gz is gzipped.")
+      .def_ro("steps", &Plan::steps, "Op indices; an op that is recomputed appears again.")
+      .def_ro("budget_bytes", &Plan::budget_bytes)
+      .def_ro("peak_bytes", &Plan::peak_bytes)
+      .def_ro("plain_peak_bytes", &Plan::plain_peak_bytes)
+      .def_ro("resident_bytes", &Plan::resident_bytes)
+      .def_ro("cost", &Plan::cost)
+      .def_ro("overhead", &Plan::overhead, "cost / plain cost - 1.")
+      .def_ro("overhead_bound", &Plan::overhead_bound,
+              "No valid plan within the budget has a lower overhead.")
+      .def_ro("solver", &Plan::solver)
+      .def("__getstate__", [](const Plan& plan) { return to_json(plan); })
+      .def("__setstate__",
+           [](Plan& plan, std::string_view text) { new (&plan) Plan(parse_plan(text)); })
+      .def("__repr__", [](const Plan& plan) { return plan_table(plan); });
+
+  module.def(
+      "plan",
+      [](const Graph& graph, nb::handle budget, const std::string& solver,
+         std::optional<double> time_limit, std::uint64_t seed, int threads) {
+        const Budget parsed = to_budget(budget);
+        PlanOptions options = interruptible_options(time_limit, seed);
+        options.solver = solver;
+        options.threads = threads;
+        const nb::gil_scoped_release without_gil;
+        return plan(graph, parsed, options);
+      },
+      "graph"_a, "budget"_a, nb::kw_only(), "solver"_a = "auto", "time_limit"_a = nb::none(),
+      "seed"_a = 0, "threads"_a = 0,
+      nb::sig("def plan(graph: Graph, budget: int | float | str, *, solver: str = 'auto', "
+              "time_limit: float | None = None, seed: int = 0, threads: int = 0) -> Plan"),
+      "Plan a graph within a budget: bytes, '8GiB', '50%' or 'min'.\n\n"
+      "Raises BudgetError if no plan is found.");
+
+  module.def("plan_table", &plan_table, "plan"_a, "baseline"_a);
+}
+
+}  // namespace remate::python

@@ -1,0 +1,50 @@
+// For the front ends: budgets and memory as they stand while a model trains.
+#include <nanobind/stl/function.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings.hpp"
+#include "graph/text.hpp"
+#include "runtime/allocations.hpp"
+#include "runtime/host_memory.hpp"
+#include "runtime/step_planner.hpp"
+
+namespace remate::python {
+
+using namespace nb::literals;
+
+void bind_runtime(nb::module_& module) {
+  nb::class_<StepPlanner>(module, "StepPlanner")
+      .def(
+          "__init__",
+          [](StepPlanner* self, nb::handle budget) { new (self) StepPlanner(to_budget(budget)); },
+          "budget"_a.none())
+      .def(
+          "plan",
+          [](StepPlanner& planner, const Graph& graph, const StepPlanner::UsableBytes& usable_bytes,
+             std::optional<double> time_limit, std::uint64_t seed) {
+            return planner.plan(graph, usable_bytes, interruptible_options(time_limit, seed));
+          },
+          "graph"_a, "usable_bytes"_a, "time_limit"_a.none(), "seed"_a,
+          nb::call_guard<nb::gil_scoped_release>());
+
+  nb::class_<Usage>(module, "Usage")
+      .def_ro("peak_bytes", &Usage::peak_bytes)
+      .def_ro("kept_bytes", &Usage::kept_bytes);
+  module.def(
+      "replay_allocations",
+      [](const std::vector<std::pair<std::uint64_t, Bytes>>& pairs) {
+        std::vector<AllocatorEvent> events;
+        events.reserve(pairs.size());
+        for (const auto& [address, bytes] : pairs) events.push_back({address, bytes});
+        return replay_allocations(events);
+      },
+      "events"_a);
+
+  module.def("free_host_bytes", [] { return free_host_bytes(); });
+  module.def("format_bytes", &format_bytes, "bytes"_a);
+}
+
+}  // namespace remate::python

@@ -1,0 +1,184 @@
+from collections.abc import Callable, Sequence
+import enum
+import os
+
+
+def version() -> str: ...
+
+class Graph:
+    """A training step as ops over tensors."""
+
+    @staticmethod
+    def load(path: str | os.PathLike) -> Graph:
+        """Read a graph file, gzipped or not."""
+
+    def save(self, path: str | os.PathLike) -> None:
+        """Write a graph file. A name that ends in .gz is gzipped."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def op_count(self) -> int: ...
+
+    @property
+    def resident_bytes(self) -> int:
+        """Held throughout: weights, optimizer state and the batch."""
+
+    @property
+    def plain_peak_bytes(self) -> int:
+        """The peak when each op runs once, in order."""
+
+    def __getstate__(self) -> str: ...
+
+    def __setstate__(self, arg: str, /) -> None: ...
+
+    def __repr__(self) -> str: ...
+
+class Plan:
+    """The order in which to run a graph's ops, with repeats."""
+
+    @staticmethod
+    def load(path: str | os.PathLike) -> Plan:
+        """Read a plan file, gzipped or not."""
+
+    def save(self, path: str | os.PathLike) -> None:
+        """Write a plan file. A name that ends in .gz is gzipped."""
+
+    @property
+    def steps(self) -> list[int]:
+        """Op indices; an op that is recomputed appears again."""
+
+    @property
+    def budget_bytes(self) -> int: ...
+
+    @property
+    def peak_bytes(self) -> int: ...
+
+    @property
+    def plain_peak_bytes(self) -> int: ...
+
+    @property
+    def resident_bytes(self) -> int: ...
+
+    @property
+    def cost(self) -> float: ...
+
+    @property
+    def overhead(self) -> float:
+        """cost / plain cost - 1."""
+
+    @property
+    def overhead_bound(self) -> float:
+        """No valid plan within the budget has a lower overhead."""
+
+    @property
+    def solver(self) -> str: ...
+
+    def __getstate__(self) -> str: ...
+
+    def __setstate__(self, arg: str, /) -> None: ...
+
+    def __repr__(self) -> str: ...
+
+def plan(graph: Graph, budget: int | float | str, *, solver: str = 'auto', time_limit: float | None = None, seed: int = 0, threads: int = 0) -> Plan:
+    """
+    Plan a graph within a budget: bytes, '8GiB', '50%' or 'min'.
+
+    Raises BudgetError if no plan is found.
+    """
+
+def plan_table(plan: Plan, baseline: str) -> str: ...
+
+class Phase(enum.Enum):
+    FORWARD = 1
+
+    BACKWARD = 2
+
+    UPDATE = 3
+
+class Effect(enum.Enum):
+    NONE = 0
+
+    RANDOM = 1
+
+    FIRST = 2
+
+    ORDERED = 3
+
+    OUTSIDE = 4
+
+class ValueRecord:
+    def __init__(self, shape: Sequence[int], bytes: int, view_of: int | None = None) -> None: ...
+
+class NodeRecord:
+    def __init__(self, *, name: str, kind: str, layer: str, phase: Phase, inputs: Sequence[int], outputs: Sequence[ValueRecord], writes: Sequence[int], after: Sequence[int], effect: Effect, seconds: float | None, workspace: int, reusable: Sequence[int]) -> None: ...
+
+class InstructionKind(enum.Enum):
+    RUN = 0
+
+    COPY = 1
+
+    SAVE_RANDOM = 2
+
+    RESTORE_RANDOM = 3
+
+    FREE = 4
+
+    CUT = 5
+
+class Instruction:
+    @property
+    def kind(self) -> InstructionKind: ...
+
+    @property
+    def node(self) -> int: ...
+
+    @property
+    def inputs(self) -> list[int]: ...
+
+    @property
+    def outputs(self) -> list[int]: ...
+
+    @property
+    def repeat(self) -> bool: ...
+
+class Program:
+    @property
+    def instructions(self) -> list[Instruction]: ...
+
+    @property
+    def results(self) -> list[int]: ...
+
+class Capture:
+    @property
+    def graph(self) -> Graph: ...
+
+    def lower(self, plan: Plan) -> Program: ...
+
+class GraphBuilder:
+    def __init__(self) -> None: ...
+
+    def add_resident(self, name: str, value: ValueRecord) -> int: ...
+
+    def add_node(self, record: NodeRecord) -> list[int]: ...
+
+    def build(self, name: str, results: Sequence[int], kept: Sequence[int]) -> Capture: ...
+
+class StepPlanner:
+    def __init__(self, budget: object | None) -> None: ...
+
+    def plan(self, graph: Graph, usable_bytes: Callable[[], int], time_limit: float | None, seed: int) -> Plan: ...
+
+class Usage:
+    @property
+    def peak_bytes(self) -> int: ...
+
+    @property
+    def kept_bytes(self) -> int: ...
+
+def replay_allocations(events: Sequence[tuple[int, int]]) -> Usage: ...
+
+def free_host_bytes() -> int: ...
+
+def format_bytes(bytes: int) -> str: ...

@@ -1,0 +1,133 @@
+"""Writes TensorFlow functions whose ops run strictly one after another."""
+
+import itertools
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from remate.tensorflow import _private
+from remate.tensorflow._nodes import Node
+
+_serial = itertools.count()
+
+
+def make_definition(kind: str, name: str, **types: Any) -> Any:
+    """A NodeDef whose given attributes are types, and whose others have their defaults."""
+    definition = tf.compat.v1.NodeDef(op=kind, name=name)
+    for attribute in _private.op_def(kind).attr:
+        if attribute.name in types:
+            definition.attr[attribute.name].type = types[attribute.name].as_datatype_enum
+        else:
+            definition.attr[attribute.name].CopyFrom(attribute.default_value)
+    return definition
+
+
+def _output_names(node: Any) -> list[str]:
+    names = []
+    for output in _private.op_def(node.op).output_arg:
+        count = 1
+        if output.number_attr:
+            count = node.attr[output.number_attr].i
+        elif output.type_list_attr:
+            count = len(node.attr[output.type_list_attr].list.type)
+        names += [f"{node.name}:{output.name}:{index}" for index in range(count)]
+    return names
+
+
+class Function:
+    """Registered with the runtime for as long as this object lives."""
+
+    def __init__(self, definition: Any) -> None:
+        self._name = definition.signature.name
+        self._output_count = len(definition.signature.output_arg)
+        self._options = _private.verbatim_options()
+        _private.add_function(definition)
+        weakref.finalize(self, _private.remove_function, self._name).atexit = False
+
+    def __call__(self, arguments: Sequence[Any]) -> list[Any]:
+        return _private.call_function(self._name, self._output_count, arguments, self._options)
+
+
+class FunctionWriter:
+    def __init__(self) -> None:
+        self._definition = _private.FunctionDef()
+        self._definition.signature.name = f"remate_{next(_serial)}"
+        self._definition.signature.is_stateful = True
+        self._names: set[str] = set()
+        self._previous: str | None = None
+
+    def argument(self, dtype: Any) -> str:
+        arguments = self._definition.signature.input_arg
+        name = f"remate_argument_{len(arguments)}"
+        arguments.add(name=name, type=dtype.as_datatype_enum)
+        return name
+
+    def add(self, definition: Any, inputs: Sequence[str], name: str | None = None) -> list[str]:
+        """Append an op and return the names of its outputs."""
+        node = self._definition.node_def.add()
+        node.CopyFrom(definition)
+        node.name = name or definition.name
+        while node.name in self._names:
+            node.name += f"_{len(self._names)}"
+        self._names.add(node.name)
+        node.input.extend(inputs)
+        # Without the chain the executor runs each op as early as it can, and the plan is lost.
+        if self._previous is not None:
+            node.input.append(f"^{self._previous}")
+        self._previous = node.name
+        return _output_names(node)
+
+    def add_node(self, node: Node, inputs: Sequence[str], name: str | None = None) -> list[str]:
+        outputs = self.add(node.definition, inputs, name)
+        if not node.copies:
+            return outputs
+        copy_name = f"{name or node.name}/copy"
+        return [
+            self.add(make_definition("DeepCopy", copy_name, T=value.dtype), [output])[0]
+            for output, value in zip(outputs, node.outputs, strict=True)
+        ]
+
+    def finish(self, results: Sequence[str], dtypes: Sequence[Any]) -> Function:
+        signature = self._definition.signature
+        for index, (result, dtype) in enumerate(zip(results, dtypes, strict=True)):
+            signature.output_arg.add(name=f"remate_result_{index}", type=dtype.as_datatype_enum)
+            self._definition.ret[f"remate_result_{index}"] = result
+        if self._previous is not None:
+            signature.control_output.append("remate_done")
+            self._definition.control_ret["remate_done"] = self._previous
+        return Function(self._definition)
+
+
+class LoneOps:
+    """Runs single ops, through the same executor and kernels as a planned step."""
+
+    NAME = "remate_lone_op"
+
+    def __init__(self) -> None:
+        self._functions: dict[tuple[Any, ...], Function] = {}
+
+    def run(self, node: Node, arguments: Sequence[Any], dying: int | None = None) -> list[Any]:
+        """`dying` is an input to make inside, where nothing else holds it; pass its shape."""
+        # A kernel that has been quick is no longer profiled, so large inputs get their own.
+        is_large = sum(value.bytes for value in (*node.inputs, *node.outputs)) > 2**16
+        key = (node.signature(), dying, is_large)
+        if key not in self._functions:
+            self._functions[key] = self._write(node, dying)
+        if dying is not None:
+            arguments = [*arguments, tf.zeros((), node.inputs[dying].dtype)]
+        return self._functions[key](arguments)
+
+    def _write(self, node: Node, dying: int | None) -> Function:
+        writer = FunctionWriter()
+        inputs = [
+            writer.argument(tf.int64 if position == dying else value.dtype)
+            for position, value in enumerate(node.inputs)
+        ]
+        if dying is not None:
+            dtype = node.inputs[dying].dtype
+            fill = make_definition("Fill", "dying_input", T=dtype, index_type=tf.int64)
+            (inputs[dying],) = writer.add(fill, [inputs[dying], writer.argument(dtype)])
+        outputs = writer.add_node(node, inputs, self.NAME)
+        return writer.finish(outputs, [value.dtype for value in node.outputs])

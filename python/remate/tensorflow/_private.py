@@ -1,0 +1,125 @@
+"""Every use of TensorFlow's private interfaces."""
+
+import contextlib
+import ctypes
+import functools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+from remate._errors import UnsupportedError
+
+try:
+    from tensorflow.core.framework import function_pb2
+    from tensorflow.python.client import device_lib
+    from tensorflow.python.eager import context, execute
+    from tensorflow.python.framework import op_def_registry
+    from tensorflow.python.ops import control_flow_util_v2
+    from tensorflow.python.profiler.internal import _pywrap_profiler
+    from tensorflow.python.util import _pywrap_util_port
+    from tensorflow.tsl.profiler.protobuf import xplane_pb2
+except ImportError as error:
+    raise ImportError(
+        f"TensorFlow {tf.__version__} lacks an interface that Remate needs ({error}): "
+        'upgrade Remate, or pip install "tensorflow==2.22.*"'
+    ) from error
+
+FunctionDef = function_pb2.FunctionDef
+
+
+@functools.cache
+def op_def(kind: str) -> Any:
+    return op_def_registry.get(kind)
+
+
+def called_graph(op: Any, function_name: str, arguments: Sequence[Any]) -> Any:
+    """The body of a function that `op` calls, with the shapes of these arguments."""
+    shapes = [argument.shape for argument in arguments]
+    return control_flow_util_v2.get_func_graph(op, shapes, function_name)
+
+
+def add_function(definition: Any) -> None:
+    context.context().add_function_def(definition)
+
+
+def remove_function(name: str) -> None:
+    if context.context().has_function(name):
+        context.remove_function(name)
+
+
+def verbatim_options() -> tuple[Any, ...]:
+    """Options for one call, under which neither Grappler nor XLA rewrites the function."""
+    config = context.context().config
+    config.graph_options.rewrite_options.disable_meta_optimizer = True
+    options = config.graph_options.optimizer_options
+    options.global_jit_level = options.OFF
+    return ("executor_type", "", "config_proto", config.SerializeToString(deterministic=True))
+
+
+def call_function(
+    name: str, output_count: int, arguments: Sequence[Any], options: tuple[Any, ...]
+) -> list[Any]:
+    return list(execute.execute(name, output_count, arguments, options, context.context()))
+
+
+def uses_onednn() -> bool:
+    return bool(_pywrap_util_port.IsMklEnabled())
+
+
+def gpu_memory_limit() -> int:
+    devices = device_lib.list_local_devices(context.context().config)
+    return next(int(device.memory_limit) for device in devices if device.device_type == "GPU")
+
+
+def start_profiler(folder: str) -> Any:
+    session = _pywrap_profiler.ProfilerSession()
+    try:
+        session.start(folder, {})
+    except tf.errors.AlreadyExistsError as error:
+        raise UnsupportedError(
+            "Remate reads memory through TensorFlow's profiler, which is in use: start your "
+            "profile after the first step, and outside measure()"
+        ) from error
+    return session
+
+
+def stop_profiler(session: Any, folder: str) -> Any:
+    """End the session and return its XSpace."""
+    session.export_to_tb()
+    (path,) = Path(folder).rglob("*.xplane.pb")
+    space = xplane_pb2.XSpace.FromString(path.read_bytes())
+    path.unlink()
+    return space
+
+
+@functools.cache
+def _allocator_switches() -> tuple[Any, Any, Any]:
+    try:
+        path = min(Path(tf.sysconfig.get_lib()).glob("libtensorflow_framework*"))
+        library = ctypes.CDLL(str(path))
+        is_on = library._ZN3tsl24CPUAllocatorStatsEnabledEv
+        is_on.restype = ctypes.c_bool
+        return (
+            is_on,
+            library._ZN3tsl23EnableCPUAllocatorStatsEv,
+            library._ZN3tsl24DisableCPUAllocatorStatsEv,
+        )
+    except (ValueError, OSError, AttributeError) as error:
+        raise UnsupportedError(
+            f"this build of TensorFlow {tf.__version__} cannot report CPU allocations: {error}"
+        ) from error
+
+
+@contextlib.contextmanager
+def cpu_allocator_events() -> Iterator[None]:
+    """Make the default CPU allocator tell the profiler what it does."""
+    is_on, turn_on, turn_off = _allocator_switches()
+    was_on = is_on()
+    turn_on()
+    try:
+        yield
+    finally:
+        if not was_on:
+            turn_off()

@@ -1,0 +1,230 @@
+"""Measures each distinct op alone: its time, its workspace and the buffers that it reuses."""
+
+import bisect
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow as tf
+
+from remate import _core
+from remate._probing import Probe, assume_probe
+from remate.tensorflow import _device, _recorder
+from remate.tensorflow._function import LoneOps
+from remate.tensorflow._nodes import Node, Value
+
+_SMALLEST_REUSED = 4096  # bytes; below this a reuse is not worth a run
+# Under oneDNN, smaller blocks come from an allocator that reports nothing.
+_SMALLEST_ALWAYS_REPORTED = 256 * 1024
+_UNREPORTED_SECONDS = 2e-6  # the profiler leaves out the kernels that it has found this quick
+_HARMLESS_EFFECTS = ("Random", "TruncatedNormal", "Multinomial")
+
+
+@dataclass(frozen=True)
+class _Run:
+    seconds: float
+    workspace: int
+    kept_bytes: int
+    uses_onednn: bool
+
+
+def _all_nodes(nodes: list[Node]) -> Iterator[Node]:
+    for node in nodes:
+        yield node
+        for branch in node.branches:
+            yield from _all_nodes(branch)
+
+
+def _can_run_alone(node: Node) -> bool:
+    has_effect = node.ordered and not node.kind.startswith(_HARMLESS_EFFECTS)
+    return not (node.is_view or node.writes or node.branches or has_effect)
+
+
+def _key(node: Node) -> tuple[Any, ...]:
+    # Integer constants are axes, shapes and the like, which choose the kernel's path.
+    inputs = [
+        (value.shape, value.exact, id(value.content) if value.dtype.is_integer else None)
+        for value in node.inputs
+    ]
+    return (node.signature(), *inputs)
+
+
+def _candidates(node: Node) -> list[int]:
+    """The inputs that the kernel might overwrite with its first output."""
+    if node.copies or not node.outputs or node.outputs[0].bytes < _SMALLEST_REUSED:
+        return []
+    if not all(value.exact for value in node.inputs):
+        return []
+    output = node.outputs[0]
+    if any(other.bytes == output.bytes for other in node.outputs[1:]):
+        return []  # the events would not say which output took the buffer
+    return [
+        position
+        for position, value in enumerate(node.inputs)
+        if value.dtype == output.dtype and value.bytes == output.bytes
+    ][:3]
+
+
+def _trials(node: Node) -> list[int | None]:
+    """For each run, its dying input. The first also warms the kernel up."""
+    candidates = _candidates(node)
+    return [None, *candidates] if candidates and not _device.on_gpu() else [None, None, *candidates]
+
+
+class Prober:
+    """Remembers what it has measured, for later batches of another shape."""
+
+    def __init__(self, lone_ops: LoneOps) -> None:
+        self._lone_ops = lone_ops
+        self._probes: dict[tuple[Any, ...], Probe] = {}
+
+    def measure(self, nodes: list[Node], batch: Mapping[Value, Any]) -> None:
+        """Give each node its probe. `batch` holds real tensors to borrow, if there are any."""
+        keys = {node: _key(node) for node in _all_nodes(nodes) if _can_run_alone(node)}
+        new = {key: node for node, key in keys.items() if key not in self._probes}
+        if new:
+            self._measure_distinct(new, batch)
+        for node, key in keys.items():
+            node.probe = self._probes[key]
+            if node.probe.is_view:
+                node.outputs[0].view_of = node.inputs[0]
+
+    def _measure_distinct(
+        self, nodes: dict[tuple[Any, ...], Node], batch: Mapping[Value, Any]
+    ) -> None:
+        free_bytes = _device.free_bytes()
+        failures: dict[Node, object] = {}
+        with _recorder.record() as pieces:
+            with _recorder.span("known_allocation"):
+                tf.fill([_SMALLEST_REUSED // 4], 1.0)
+            for index, node in enumerate(nodes.values()):
+                if _touched_bytes(node) > free_bytes:
+                    failures[node] = "it alone needs more memory than is free"
+                elif error := self._run_trials(node, str(index), batch):
+                    failures[node] = error
+
+        runs = _RunReader(pieces[0])
+        for index, (key, node) in enumerate(nodes.items()):
+            if node in failures:
+                name = f"op '{node.name}' ({node.kind})"
+                self._probes[key] = assume_probe(name, _touched_bytes(node), failures[node])
+            else:
+                self._probes[key] = runs.conclude(node, str(index))
+
+    def _run_trials(self, node: Node, label: str, batch: Mapping[Value, Any]) -> str | None:
+        """Returns why the op failed, if it did."""
+        reason = None
+        for filler in (0, 1):  # zero is a valid index, and one a valid divisor
+            try:
+                for number, dying in enumerate(_trials(node)):
+                    self._run_trial(node, f"{label}_{number}", dying, filler, batch)
+            except tf.errors.OpError as error:
+                reason = str(error.message)
+            else:
+                return None
+        return reason
+
+    def _run_trial(
+        self, node: Node, label: str, dying: int | None, filler: int, batch: Mapping[Value, Any]
+    ) -> None:
+        # Inputs are borrowed or shared where they can be, so that a probe holds no more than the
+        # op does in a plan.
+        made: dict[tuple[Any, ...], Any] = {}
+        arguments = []
+        for position, value in enumerate(node.inputs):
+            tensor = tf.constant(value.shape, tf.int64) if position == dying else None
+            if tensor is None:
+                tensor = _borrow(value, batch)
+            if tensor is None:
+                key = (value.dtype, value.shape)
+                if key not in made:
+                    made[key] = (tf.ones if filler else tf.zeros)(value.shape, value.dtype)
+                tensor = made[key]
+            arguments.append(tensor)
+        with _recorder.span(f"trial_{label}"):
+            outputs = self._lone_ops.run(node, arguments, dying)
+            if _device.on_gpu():
+                tf.test.experimental.sync_devices()
+        del outputs  # only now, so that the span shows what they hold
+
+
+def _touched_bytes(node: Node) -> int:
+    return sum(value.bytes for value in (*node.inputs, *node.outputs))
+
+
+def _borrow(value: Value, batch: Mapping[Value, Any]) -> Any:
+    """An existing tensor that can stand for the value, or None."""
+    if value.content is not None:
+        return value.content
+    if value.tensor is not None:
+        return value.tensor
+    storage = value.storage
+    if storage.variable is not None:
+        tf.raw_ops.DisableCopyOnRead(resource=storage.tensor)
+        whole = tf.raw_ops.ReadVariableOp(resource=storage.tensor, dtype=storage.variable.dtype)
+    else:
+        whole = batch.get(storage, storage.tensor)
+    if whole is None or whole.dtype != value.dtype:
+        return None
+    return tf.reshape(whole, value.shape)
+
+
+class _RunReader:
+    """Finds the trials in a recording."""
+
+    def __init__(self, recording: _recorder.Recording) -> None:
+        self._recording = recording
+        self._marks = {span.name: span for span in recording.spans}
+        self._kernels = [span for span in recording.spans if span.name.startswith(LoneOps.NAME)]
+        known = recording.events_in(self._marks["remate_known_allocation"])
+        sees_all = _core.replay_allocations(known).peak_bytes >= _SMALLEST_REUSED
+        self._smallest_reported = 1 if sees_all else _SMALLEST_ALWAYS_REPORTED
+
+    def _read(self, label: str, dying: Value | None) -> _Run:
+        trial = self._marks[f"remate_trial_{label}"]
+        first = bisect.bisect_left(self._kernels, trial.start, key=lambda span: span.start)
+        last = bisect.bisect_right(self._kernels, trial.end, key=lambda span: span.start)
+        kernels = self._kernels[first:last]
+        timed = [span for span in kernels if span.on_gpu] or kernels
+        events = self._recording.events_in(trial)
+        sizes = [size for _, size in events]
+        if dying is not None and dying.bytes in sizes:  # the op starts once that input is made
+            events = events[sizes.index(dying.bytes) + 1 :]
+        usage = _core.replay_allocations(events)
+        return _Run(
+            seconds=sum(span.end - span.start for span in timed) * 1e-12 or _UNREPORTED_SECONDS,
+            workspace=max(0, usage.peak_bytes - usage.kept_bytes),
+            kept_bytes=usage.kept_bytes,
+            uses_onednn=any(":_Mkl" in span.name for span in kernels),
+        )
+
+    def conclude(self, node: Node, label: str) -> Probe:
+        trials = _trials(node)
+        runs = [
+            self._read(f"{label}_{number}", None if dying is None else node.inputs[dying])
+            for number, dying in enumerate(trials)
+        ]
+        if _device.on_gpu():  # the first run tries out algorithms, with whatever memory is free
+            trials, runs = trials[1:], runs[1:]
+        workspace = max(run.workspace for run in runs)
+        if runs[0].uses_onednn:
+            workspace += self._smallest_reported  # for a scratch block too small to be seen
+        seconds = min(run.seconds for run in runs)
+
+        size = node.outputs[0].bytes if node.outputs else 0
+        if size < self._smallest_reported:
+            return Probe(seconds, workspace)
+        if runs[0].kept_bytes == 0 and workspace == 0 and _could_be_view(node):
+            return Probe(is_view=True)
+        reusable = [
+            dying
+            for dying, run in zip(trials, runs, strict=True)
+            if dying is not None and run.kept_bytes == runs[0].kept_bytes - size
+        ]
+        return Probe(seconds, workspace, tuple(reusable))
+
+
+def _could_be_view(node: Node) -> bool:
+    same_size = [value for value in node.inputs if value.bytes == node.outputs[0].bytes]
+    is_exact = all(value.exact for value in (*node.inputs, *node.outputs))
+    return is_exact and len(node.outputs) == 1 and same_size == node.inputs[:1] != []

@@ -1,0 +1,155 @@
+"""Reads the allocator's events and the ops' times from TensorFlow's profiler."""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import os
+import re
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import tensorflow as tf
+
+from remate import _core
+from remate._measurement import Measurement
+from remate.tensorflow import _device, _private
+
+_PREFIX = "remate_"  # of the spans that are kept
+_CHATTER = re.compile(rb"profiler_session\.cc|save_profile\.cc|absl::InitializeLog")
+
+
+@dataclass(frozen=True, order=True)
+class Span:
+    start: int  # picoseconds
+    end: int
+    name: str
+    on_gpu: bool
+
+
+@dataclass
+class Recording:
+    spans: list[Span] = field(default_factory=list)
+    times: list[int] = field(default_factory=list)
+    events: list[tuple[int, int]] = field(default_factory=list)  # address and change, by time
+
+    def events_in(self, span: Span) -> list[tuple[int, int]]:
+        first = bisect.bisect_left(self.times, span.start)
+        return self.events[first : bisect.bisect_right(self.times, span.end)]
+
+
+def _stats(plane: Any, event: Any) -> dict[str, Any]:
+    stats = {}
+    for stat in event.stats:
+        kind = stat.WhichOneof("value")
+        value = getattr(stat, kind) if kind else None
+        if kind == "ref_value":
+            value = plane.stat_metadata[value].name
+        stats[plane.stat_metadata[stat.metadata_id].name] = value
+    return stats
+
+
+def _parse(space: Any) -> Recording:
+    spans, allocations = [], []
+    for plane in space.planes:
+        on_gpu = plane.name.startswith("/device:GPU")
+        names = {key: metadata.name for key, metadata in plane.event_metadata.items()}
+        for line in plane.lines:
+            for event in line.events:
+                name = names[event.metadata_id]
+                if on_gpu:
+                    name = str(_stats(plane, event).get("tf_op", ""))
+                if not name.startswith((_PREFIX, "Memory")):
+                    continue
+                start = 1000 * line.timestamp_ns + event.offset_ps
+                if name.startswith(_PREFIX):
+                    spans.append(Span(start, start + event.duration_ps, name, on_gpu))
+                elif name in ("MemoryAllocation", "MemoryDeallocation"):
+                    stats = _stats(plane, event)
+                    if _device.owns_allocator(stats["allocator_name"]):
+                        sign = 1 if name == "MemoryAllocation" else -1
+                        allocations.append((start, stats["addr"], sign * stats["requested_bytes"]))
+    allocations.sort(key=lambda allocation: allocation[0])
+    return Recording(
+        sorted(spans),
+        [when for when, _, _ in allocations],
+        [(address, change) for _, address, change in allocations],
+    )
+
+
+@contextlib.contextmanager
+def _without_chatter() -> Iterator[None]:
+    """The profiler logs its every move, from C++. Anything else is passed on."""
+    with tempfile.TemporaryFile() as log:
+        stderr = os.dup(2)
+        os.dup2(log.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(stderr, 2)
+            os.close(stderr)
+            log.seek(0)
+            os.write(2, b"".join(line for line in log if not _CHATTER.search(line)))
+
+
+class _Profiler:
+    """TensorFlow allows one session, so nested recordings share it and cut it into pieces."""
+
+    def __init__(self) -> None:
+        self._open: list[list[Recording]] = []
+        self._session: tuple[Any, tempfile.TemporaryDirectory[str]] | None = None
+
+    def _start(self) -> None:
+        folder = tempfile.TemporaryDirectory(prefix="remate-")
+        with _without_chatter():
+            self._session = _private.start_profiler(folder.name), folder
+
+    def _stop(self) -> None:
+        if self._session is None:
+            return
+        (session, folder), self._session = self._session, None
+        with folder, _without_chatter():
+            space = _private.stop_profiler(session, folder.name)
+        piece = _parse(space)
+        for pieces in self._open:
+            pieces.append(piece)
+
+    @contextlib.contextmanager
+    def record(self) -> Iterator[list[Recording]]:
+        """Yields a list that holds the recording's pieces, in order, once the block has ended."""
+        pieces: list[Recording] = []
+        with _private.cpu_allocator_events():
+            self._stop()
+            self._start()
+            self._open.append(pieces)
+            try:
+                yield pieces
+            finally:
+                try:
+                    self._stop()
+                finally:
+                    self._open.pop()
+                if self._open:
+                    self._start()
+
+
+record = _Profiler().record
+
+
+def span(name: str) -> Any:
+    """A context manager that shows up among a recording's spans."""
+    return tf.profiler.experimental.Trace(_PREFIX + name)
+
+
+def measure(function: Callable[[], object]) -> Measurement:
+    """Call `function` once, and report the allocator's peak above its level on entry."""
+    with record() as pieces:
+        start = time.perf_counter()
+        function()
+        tf.test.experimental.sync_devices()
+        seconds = time.perf_counter() - start
+    events = [event for piece in pieces for event in piece.events]
+    return Measurement(_core.replay_allocations(events).peak_bytes, seconds)

@@ -1,0 +1,122 @@
+"""Finds the size of every output, and the content of the small ones that are constant."""
+
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from remate._errors import UnsupportedError
+from remate.tensorflow._function import LoneOps
+from remate.tensorflow._nodes import Constants, Node, Value
+
+_LARGEST_FOLDED = 64  # elements: enough for any shape, axis list or permutation
+_SHAPE_READERS: dict[str, Callable[[tuple[int, ...]], Any]] = {
+    "Shape": lambda shape: shape,
+    "ShapeN": lambda shape: shape,
+    "Size": math.prod,
+    "Rank": len,
+}
+# Each unknown dimension of their outputs counts some of the first input's elements.
+_SELECTING = {"Where", "Unique", "UniqueWithCounts", "ListDiff"}
+
+
+def unsupported(node: Node, reason: str) -> UnsupportedError:
+    return UnsupportedError(f"Remate cannot plan op '{node.name}' ({node.kind}): {reason}")
+
+
+def _stand_in(value: Value, content: Any) -> Any:
+    """A graph tensor that tells shape inference what is known about the value."""
+    if value.variable is not None:
+        return tf.raw_ops.VarHandleOp(dtype=value.variable.dtype, shape=value.variable.shape)
+    if content is not None:
+        return tf.constant(content, value.dtype)
+    return tf.compat.v1.placeholder(value.dtype, value.shape)
+
+
+def _match_bounds(values: list[Value]) -> None:
+    """Sizes that are equal at run time can have unequal bounds. The larger holds for both."""
+    bounded = [value for value in values if not value.exact and value.content is None]
+    for value, other in itertools.permutations(bounded, 2):
+        if len(value.shape) == len(other.shape):
+            value.shape = tuple(map(max, value.shape, other.shape))
+
+
+class Sizer:
+    def __init__(self, constants: Constants, lone_ops: LoneOps) -> None:
+        self._constants = constants
+        self._lone_ops = lone_ops
+        self._evaluated: dict[tuple[Any, ...], list[Any]] = {}
+
+    def outputs(self, node: Node, traced: list[Any]) -> list[Value]:
+        """Values for the node's traced outputs. Constant ones come back resident."""
+        dtypes = [tensor.dtype for tensor in traced]
+        if node.kind in _SHAPE_READERS:
+            read = _SHAPE_READERS[node.kind]
+            return [
+                self._known(read(source.shape), dtype, source.exact)
+                for source, dtype in zip(node.inputs, dtypes, strict=True)
+            ]
+        if node.kind == "VariableShape" and node.inputs[0].variable is not None:
+            return [self._known(tuple(node.inputs[0].variable.shape), dtypes[0], exact=True)]
+
+        shapes = [tensor.shape for tensor in traced]
+        is_static = all(shape.is_fully_defined() for shape in shapes)
+        exact_inputs = all(value.exact for value in node.inputs)
+        if not is_static:
+            try:
+                shapes = self._infer(node, dtypes)
+            except UnsupportedError:
+                _match_bounds(node.inputs)
+                shapes = self._infer(node, dtypes)
+        is_small = all((shape.num_elements() or 0) <= _LARGEST_FOLDED for shape in shapes)
+        if is_small and self._is_constant(node) and traced:
+            return [
+                self._known(content.numpy(), content.dtype, exact_inputs)
+                for content in self._evaluate(node, dtypes)
+            ]
+
+        values = []
+        for tensor, shape in zip(traced, shapes, strict=True):
+            if tensor.shape.is_fully_defined():
+                values.append(Value(tensor.dtype, tuple(tensor.shape)))
+            elif shape.is_fully_defined():
+                values.append(Value(tensor.dtype, tuple(shape), exact_inputs))
+            elif node.kind in _SELECTING:
+                most = math.prod(node.inputs[0].shape)
+                bound = tuple(most if size is None else size for size in shape)
+                values.append(Value(tensor.dtype, bound, exact=False))
+            else:
+                raise unsupported(
+                    node, "the size of its output depends on data; give it a fixed shape"
+                )
+        return values
+
+    def _known(self, elements: Any, dtype: Any, exact: bool) -> Value:
+        constant = self._constants.get(elements, dtype)
+        return constant if exact else Value(dtype, constant.shape, False, constant.content)
+
+    @staticmethod
+    def _is_constant(node: Node) -> bool:
+        return not node.ordered and all(value.content is not None for value in node.inputs)
+
+    def _evaluate(self, node: Node, dtypes: list[Any]) -> list[Any]:
+        key = (node.signature(), *(id(value.content) for value in node.inputs))
+        if key not in self._evaluated:
+            alone = Node(node.definition, node.inputs, [Value(dtype, ()) for dtype in dtypes])
+            contents = [value.content for value in node.inputs]
+            self._evaluated[key] = self._lone_ops.run(alone, contents)
+        return self._evaluated[key]
+
+    @staticmethod
+    def _infer(node: Node, dtypes: list[Any]) -> list[Any]:
+        """Ask TensorFlow again, with all that is now known about the inputs."""
+        contents = [None if each.content is None else each.content.numpy() for each in node.inputs]
+        with tf.Graph().as_default() as scratch:
+            inputs = list(map(_stand_in, node.inputs, contents))
+            try:
+                op = scratch.create_op(node.kind, inputs, dtypes, attrs=dict(node.definition.attr))
+            except ValueError as error:
+                raise unsupported(node, f"its size has no bound that fits ({error})") from error
+        return [tensor.shape for tensor in op.outputs]

@@ -1,0 +1,7 @@
+import os
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+os.environ["KERAS_BACKEND"] = "tensorflow"
+if os.environ.get("TF_ENABLE_ONEDNN_OPTS") != "0":
+    # oneDNN's own allocator does not report small blocks.
+    os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")

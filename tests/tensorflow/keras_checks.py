@@ -1,0 +1,101 @@
+"""The promises, checked against the allocator and against a plain step written here."""
+
+import contextlib
+import gc
+
+import keras
+import tensorflow as tf
+
+import remate.tensorflow
+
+CROSS_ENTROPY = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+
+
+@contextlib.contextmanager
+def grappler_off():
+    tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
+    try:
+        yield
+    finally:
+        tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": False})
+
+
+def size_of(tensors):
+    return sum(tensor.numpy().nbytes for tensor in tf.nest.flatten(tensors))
+
+
+def was_recomputed(plan):
+    return len(plan.steps) > len(set(plan.steps))
+
+
+class Trainee:
+    """A model and its optimizer, trained from the same start again and again."""
+
+    def __init__(self, model, x, y, optimizer="adam", loss=CROSS_ENTROPY):
+        self.model, self.loss = model, loss
+        self.x, self.y = tf.nest.map_structure(tf.constant, (x, y))
+        self.optimizer = keras.optimizers.get(optimizer)
+        self.optimizer.build(model.trainable_variables)
+        self.variables = model.variables + self.optimizer.variables
+        self._start = [variable.numpy() for variable in self.variables]
+
+    def state(self):
+        return [(variable.path, variable.numpy().tobytes()) for variable in self.variables]
+
+    def reset(self):
+        for variable, value in zip(self.variables, self._start, strict=True):
+            variable.assign(value)
+
+    def compile(self, budget, **options):
+        options.setdefault("verbose", 0)
+        return remate.tensorflow.compile_step(
+            self.model, self.loss, self.optimizer, budget, **options
+        )
+
+    def peak_of(self, step, batch=None):
+        batch = batch or (self.x, self.y)
+        held = size_of(self.variables) + size_of(batch)
+        gc.collect()  # or garbage freed during the step would hide part of its peak
+        losses = []
+        added = remate.tensorflow.measure(lambda: losses.append(step(*batch))).added_bytes
+        return held + added, float(losses[0])
+
+    def train_plainly(self, batches=None, loss=None):
+        """Returns the losses and the state that follows them."""
+
+        @tf.function
+        def step(x, y):
+            with tf.GradientTape() as tape:
+                value = (loss or self.loss)(y, self.model(x, training=True))
+                if self.model.losses:
+                    value += tf.add_n(self.model.losses)
+                scaled = self.optimizer.scale_loss(value)
+            weights = self.model.trainable_variables
+            self.optimizer.apply(tape.gradient(scaled, weights), weights)
+            return value
+
+        self.reset()
+        with grappler_off():
+            losses = [float(step(*batch)) for batch in batches or [(self.x, self.y)] * 3]
+        return losses, self.state()
+
+    def assert_promises(self, step, expected, batches=None):
+        """Train with `step`, and return each step's measured peak."""
+        self.reset()
+        before = self.state()
+        peaks, losses = [], []
+        for batch in batches or [None] * 3:
+            peak, loss = self.peak_of(step, batch)
+            assert peak <= step.plan.peak_bytes <= step.plan.budget_bytes
+            peaks.append(peak)
+            losses.append(loss)
+            if len(peaks) == 1:
+                assert was_recomputed(step.plan)
+        assert losses == expected[0]
+        pairs = zip(self.state(), expected[1], strict=True)
+        assert [ours[0] for ours, plain in pairs if ours != plain] == []
+        assert self.state() != before
+        return peaks
+
+    def check(self, budget="70%", plain_loss=None):
+        self.assert_promises(self.compile(budget), self.train_plainly(loss=plain_loss))
