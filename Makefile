@@ -15,7 +15,7 @@ REQUIREMENTS = $(BIN)/python -c "import tomllib; \
 .PHONY: setup demo test test-cpp test-python lint format stubs
 .DELETE_ON_ERROR:
 
-setup: .venv/.package .venv/.extra-tensorflow .venv/.extra-demo .venv/.extra-dev
+setup: .venv/.package .venv/.extra-tensorflow .venv/.extra-torch .venv/.extra-demo .venv/.extra-dev
 
 demo: .venv/.package .venv/.extra-tensorflow .venv/.extra-demo
 	$(BIN)/python examples/keras_demo.py $(ARGS)
@@ -29,6 +29,7 @@ test-cpp: $(BUILD)/.configured
 # Each framework gets its own process. oneDNN changes TensorFlow's kernels and its allocator.
 test-python: setup
 	$(BIN)/python -m pytest tests/python
+	$(BIN)/python -m pytest tests/torch
 	TF_ENABLE_ONEDNN_OPTS=1 $(BIN)/python -m pytest tests/tensorflow
 	TF_ENABLE_ONEDNN_OPTS=0 $(BIN)/python -m pytest tests/tensorflow -m "kernels and not slow"
 

@@ -8,6 +8,7 @@
 #include "bindings.hpp"
 #include "graph/text.hpp"
 #include "runtime/allocations.hpp"
+#include "runtime/heap.hpp"
 #include "runtime/host_memory.hpp"
 #include "runtime/step_planner.hpp"
 
@@ -44,6 +45,16 @@ void bind_runtime(nb::module_& module) {
       "events"_a);
 
   module.def("free_host_bytes", [] { return free_host_bytes(); });
+  module.def("trim_heap", &trim_heap);
+  module.def("keep_heap_tight_if_needed", &keep_heap_tight_if_needed, "step_bytes"_a);
+  module.def(
+      "parse_size",
+      [](nb::handle size) {
+        const Budget parsed = to_budget(size);
+        if (parsed.kind != Budget::Kind::bytes) throw InputError("write bytes, or 500MB, or 1GiB");
+        return parsed.bytes;
+      },
+      "size"_a);
   module.def("format_bytes", &format_bytes, "bytes"_a);
 }
 

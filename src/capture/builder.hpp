@@ -55,8 +55,8 @@ class GraphBuilder {
   // Returns the ids of its outputs. Nodes are numbered from 0 in the order of these calls.
   std::vector<ValueId> add_node(NodeRecord record);
 
-  // Ops that neither the results nor an effect need are left out. `kept` values are not returned
-  // but stay in memory to the end.
+  // Ops that neither the results nor an effect need are left out. `kept` values are not returned,
+  // but something else holds them from their making to the end.
   Capture build(std::string name, const std::vector<ValueId>& results,
                 const std::vector<ValueId>& kept = {}) const;
 

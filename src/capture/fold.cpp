@@ -43,8 +43,8 @@ class Folder {
       capture_.result_reads[storage] = current_.at(storage);
       if (!is_resident(storage)) outputs_.insert(current_.at(storage));
     }
+    pin_held_tensors(kept);
     graph_.outputs.assign(outputs_.begin(), outputs_.end());
-    pin_held_tensors();
     choose_reuses();
     scale_estimates();
   }
@@ -153,15 +153,18 @@ class Folder {
   }
 
   // The caller keeps what it is handed, so freeing it gains nothing and a repeat would be a copy.
-  void pin_held_tensors() {
-    const std::vector<OpId> producer = producers(graph_);
+  void pin_held_tensors(const std::vector<ValueId>& kept) {
+    std::vector<TensorId> held;
+    held.reserve(kept.size());
+    for (const ValueId value : kept) held.push_back(current_.at(storage_of(value)));
     for (const Op& op : graph_.ops) {
-      if (!op.barrier) continue;
-      for (const TensorId input : op.inputs) {
-        if (producer[input] == no_op) continue;
-        graph_.ops[producer[input]].recomputable = false;
-        if (outputs_.insert(input).second) graph_.outputs.push_back(input);
-      }
+      if (op.barrier) held.insert(held.end(), op.inputs.begin(), op.inputs.end());
+    }
+    const std::vector<OpId> producer = producers(graph_);
+    for (const TensorId tensor : held) {
+      if (producer[tensor] == no_op) continue;
+      graph_.ops[producer[tensor]].recomputable = false;
+      outputs_.insert(tensor);
     }
   }
 

@@ -105,6 +105,12 @@ TEST_F(Captured, WhatTheCallerHoldsIsMadeOnceAndStays) {
   EXPECT_EQ(listing(capture, {0, 1, 2}), "1=f(0) 2=cut(1) 3=g(2) free(2) return(3)");
 }
 
+TEST_F(Captured, AKeptValueCannotBeDroppedAndMadeAgainAtTheEnd) {
+  const Graph graph = builder.build("", {}, {view(compute("f", {x}))}).graph;
+  EXPECT_EQ(graph.outputs, graph.ops[0].outputs);
+  EXPECT_FALSE(graph.ops[0].recomputable);
+}
+
 TEST_F(Captured, AnOutputReusesTheInputThatDiesFirst) {
   const ValueId lasting = compute("f", {x});
   const ValueId dying = compute("g", {x});

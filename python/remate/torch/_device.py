@@ -1,0 +1,39 @@
+"""The device that trains: its free memory and its random generator."""
+
+from collections.abc import Iterable
+
+import torch
+
+from remate import _core
+from remate._errors import UnsupportedError
+
+_BOOKKEEPING_BYTES = 32 * 1024  # generator states and scalars that Dynamo and the optimizer make
+# cuBLAS keeps a workspace of up to 32 MiB for each thread, and backward has a thread of its own.
+_CUDA_LIBRARY_BYTES = 68 * 2**20
+
+
+def training_device(tensors: Iterable[torch.Tensor]) -> torch.device:
+    devices = {tensor.device for tensor in tensors if tensor.device.type != "cpu"}
+    if len(devices) > 1 or any(device.type not in ("cuda", "meta") for device in devices):
+        names = ", ".join(sorted(map(str, devices)))
+        raise UnsupportedError(f"Remate plans for the CPU or for one CUDA device, not for {names}")
+    return devices.pop() if devices else torch.device("cpu")
+
+
+def overhead_bytes(device: torch.device) -> int:
+    return _BOOKKEEPING_BYTES + (_CUDA_LIBRARY_BYTES if device.type == "cuda" else 0)
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type != "cuda":
+        return _core.free_host_bytes()
+    free, total = torch.cuda.mem_get_info(device)
+    allowed = int(torch.cuda.get_per_process_memory_fraction(device) * total)
+    reachable = min(free + torch.cuda.memory_reserved(device), allowed)
+    return reachable - torch.cuda.memory_allocated(device)
+
+
+def generator(device: torch.device) -> torch.Generator:
+    if device.type == "cuda":
+        return torch.cuda.default_generators[device.index]
+    return torch.default_generator

@@ -1,0 +1,111 @@
+"""Reads peak memory from PyTorch's allocators."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+
+from remate import _core
+from remate._errors import UnsupportedError
+from remate._measurement import Measurement
+from remate.torch import _private
+
+
+class _HostAllocator:
+    def start(self) -> None:
+        if _private.profiler_is_on():
+            raise UnsupportedError("measure() needs PyTorch's profiler, which is in use")
+        _private.start_profiler()
+
+    def stop(self) -> tuple[int, int]:
+        """The peak and the final level, above the level at the start."""
+        changes = _private.stop_profiler()
+        return _core.replay_allocations(list(enumerate(changes))).peak_bytes, sum(changes)
+
+
+class _CudaAllocator:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._level = 0
+
+    def start(self) -> None:
+        torch.cuda.reset_peak_memory_stats(self._device)
+        self._level = torch.cuda.memory_stats(self._device).get("requested_bytes.all.current", 0)
+
+    def stop(self) -> tuple[int, int]:
+        stats = torch.cuda.memory_stats(self._device)
+        peak, level = (stats.get(f"requested_bytes.all.{key}", 0) for key in ("peak", "current"))
+        return peak - self._level, level - self._level
+
+
+@dataclass(eq=False)
+class Reading:
+    peak_bytes: int = 0
+    level: int = 0
+
+
+class Meter:
+    """An allocator keeps one record, so nested readings share it and cut it into pieces."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._allocator = _CudaAllocator(device) if device.type == "cuda" else _HostAllocator()
+        self._open: list[Reading] = []
+
+    @property
+    def is_reading(self) -> bool:
+        return bool(self._open)
+
+    def _end_piece(self) -> None:
+        peak, change = self._allocator.stop()
+        for reading in self._open:
+            reading.peak_bytes = max(reading.peak_bytes, reading.level + peak)
+            reading.level += change
+
+    @contextlib.contextmanager
+    def read(self) -> Iterator[Reading]:
+        if self._open:
+            self._end_piece()
+        self._allocator.start()
+        self._open.append(Reading())
+        try:
+            yield self._open[-1]
+        finally:
+            self._end_piece()
+            self._open.pop()
+            if self._open:
+                self._allocator.start()
+
+
+_meters: dict[torch.device, Meter] = {}
+
+
+def meter_for(device: torch.device) -> Meter:
+    if device.type == "cuda" and device.index is None:
+        device = torch.device("cuda", torch.cuda.current_device())
+    return _meters.setdefault(device, Meter(device))
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def measure(
+    function: Callable[[], object], *, device: torch.device | str | None = None
+) -> Measurement:
+    """Call `function` once, and report the allocator's peak above its level on entry.
+
+    `device` is the current CUDA device if this process has put tensors there, and else the CPU.
+    """
+    if device is None:
+        device = "cuda" if torch.cuda.is_initialized() and torch.cuda.memory_allocated() else "cpu"  # type: ignore[no-untyped-call]
+    device = torch.device(device)
+    synchronize(device)
+    with meter_for(device).read() as reading:
+        start = time.perf_counter()
+        function()
+        synchronize(device)
+        seconds = time.perf_counter() - start
+    return Measurement(reading.peak_bytes, seconds)

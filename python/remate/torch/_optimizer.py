@@ -1,0 +1,152 @@
+"""Sizes an optimizer's state and step, and runs a stock one a parameter at a time."""
+
+import copy
+import weakref
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from remate import _core
+from remate._errors import UnsupportedError
+from remate.torch import _private
+
+# Each parameter's update depends on that parameter alone.
+_SEPARABLE = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop)
+
+
+def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def optimizer_class(name: str) -> Any:
+    classes = {
+        key.lower(): value
+        for key, value in vars(torch.optim).items()
+        if isinstance(value, type) and issubclass(value, Optimizer) and value is not Optimizer
+    }
+    if name.lower() not in classes:
+        raise ValueError(f"unknown optimizer {name!r}; pass the object, or one of {sorted(classes)}")
+    return classes[name.lower()]
+
+
+def optimizer_named(name: str, parameters: list[torch.Tensor]) -> Optimizer:
+    """One to size the user's by. SGD is taken to have momentum."""
+    options = {"momentum": 0.9} if name.lower() == "sgd" else {}
+    optimizer: Optimizer = optimizer_class(name)([{"params": parameters}], **options)
+    return optimizer
+
+
+def settings_of(optimizer: Optimizer) -> tuple[Any, ...]:
+    """Changes whenever the optimizer's memory might. A learning rate does not count."""
+    return tuple(
+        (
+            tuple(map(id, group["params"])),
+            *(
+                key
+                for key, value in group.items()
+                if isinstance(value, int | float) and value and not key.endswith("lr")
+            ),
+        )
+        for group in optimizer.param_groups
+    )
+
+
+def state_bytes_of(optimizer: Optimizer, parameters: Sequence[torch.Tensor]) -> int:
+    """What these parameters have now."""
+    leaves = _private.tree_leaves([optimizer.state.get(each) for each in parameters])
+    return sum(leaf.nbytes for leaf in leaves if isinstance(leaf, torch.Tensor))
+
+
+@dataclass(frozen=True)
+class Footprint:
+    state_bytes: int
+    workspace: int
+
+
+class _Lifetimes(_private.TorchDispatchMode):
+    """Logs each storage from its making until Python lets go of it."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.events: list[tuple[int, int]] = []
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is torch.ops.aten._local_scalar_dense.default and args[0].is_meta:
+            return 1.0
+        result = op(*args, **(kwargs or {}))
+        seen = {
+            _private.storage_id(leaf)
+            for leaf in _private.tree_leaves((args, kwargs))
+            if isinstance(leaf, torch.Tensor) and op is not torch.ops.aten.lift_fresh.default
+        }
+        for leaf in _private.tree_leaves(result):
+            if isinstance(leaf, torch.Tensor) and _private.storage_id(leaf) not in seen:
+                storage, address = leaf.untyped_storage(), _private.storage_id(leaf)
+                self.events.append((address, storage.nbytes()))
+                weakref.finalize(storage, self.events.append, (address, 0)).atexit = False
+        return result
+
+
+def _shadow(optimizer: Optimizer, parameters: Sequence[torch.Tensor]) -> Optimizer:
+    """A fresh copy over meta tensors, in which only these parameters have gradients."""
+    chosen = set(map(id, parameters))
+    twins: dict[int, Any] = {}
+    groups = []
+    for group in optimizer.param_groups:
+        own = [parameter for parameter in group["params"] if id(parameter) in chosen]
+        for parameter in own:
+            twin = torch.nn.Parameter(torch.empty_like(parameter, device="meta"))
+            twin.grad = torch.empty_like(twin)
+            twins[id(parameter)] = twin
+        # Meta tensors have no fused kernels; the one-at-a-time form needs at least as much.
+        changes = {key: False for key in ("fused", "capturable") if key in group}
+        if "foreach" in group and group["foreach"] is None:
+            changes["foreach"] = not group.get("fused") and _private.defaults_to_foreach(own)
+        if isinstance(group.get("lr"), torch.Tensor):
+            changes["lr"] = float(group["lr"])  # type: ignore[assignment]
+        groups.append({**group, **changes, "params": [twins[id(each)] for each in own]})
+
+    shadow = object.__new__(type(optimizer))
+    memo = {id(each): twins.get(id(each), each) for each in parameters_of(optimizer)}
+    for key, value in vars(optimizer).items():
+        if key not in ("state", "param_groups", "step") and not key.endswith("_hooks"):
+            vars(shadow)[key] = copy.deepcopy(value, memo)
+    shadow.param_groups, shadow.state = groups, defaultdict(dict)
+    return shadow
+
+
+def footprint(optimizer: Optimizer, parameters: Sequence[torch.Tensor]) -> Footprint:
+    """What a step on these parameters holds, found by taking two without any data."""
+    try:
+        shadow = _shadow(optimizer, parameters)
+        with _Lifetimes() as lifetimes:
+            for _ in range(2):
+                _private.bare_step(optimizer)(shadow)
+    except Exception as error:
+        raise UnsupportedError(
+            f"Remate cannot size a step of {type(optimizer).__name__} ({error}). With "
+            "limit_memory, name a stock optimizer that holds as much, and add any rest to reserve="
+        ) from error
+    usage = _core.replay_allocations(lifetimes.events)
+    return Footprint(usage.kept_bytes, usage.peak_bytes - usage.kept_bytes)
+
+
+def is_separable(optimizer: Optimizer) -> bool:
+    return type(optimizer) in _SEPARABLE and not _private.has_step_hooks(optimizer)
+
+
+def update_one(
+    optimizer: Optimizer, group_index: int, parameter: torch.Tensor, gradient: torch.Tensor
+) -> None:
+    """Run the optimizer's own step on a single parameter."""
+    groups = optimizer.param_groups
+    optimizer.param_groups = [{**groups[group_index], "params": [parameter]}]
+    parameter.grad = gradient
+    try:
+        _private.bare_step(optimizer)(optimizer)
+    finally:
+        optimizer.param_groups, parameter.grad = groups, None

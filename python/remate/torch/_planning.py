@@ -1,0 +1,133 @@
+"""Hands a trace to the core, and turns the plan that comes back into code."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from remate import _core
+from remate._planner import Planner
+from remate._probing import Probe
+from remate.torch import _device, _private
+from remate.torch._codegen import Runner, write_runner
+from remate.torch._nodes import Node, Trace, Value
+from remate.torch._probe import Prober
+
+BASELINE = "eager PyTorch"
+
+
+def distinct_bytes(tensors: Iterable[torch.Tensor]) -> int:
+    """Shared storages count once. A batch cut from a large tensor counts only its own part."""
+    parts: dict[int, dict[tuple[object, ...], int]] = {}
+    whole = {}
+    for tensor in tensors:
+        storage = _private.storage_id(tensor)
+        whole[storage] = tensor.untyped_storage().nbytes()
+        parts.setdefault(storage, {})[tensor.storage_offset(), tensor.shape] = tensor.nbytes
+    return sum(min(whole[storage], sum(sizes.values())) for storage, sizes in parts.items())
+
+
+@dataclass
+class Outline:
+    """A trace arranged into a whole step."""
+
+    name: str
+    trace: Trace
+    nodes: list[Node]
+    inputs: Sequence[torch.Tensor]
+    held: Sequence[torch.Tensor]
+    """Tensors that exist throughout, whether or not the step uses them."""
+    results: list[Value] = field(default_factory=list)
+    kept: list[Value] = field(default_factory=list)
+    set_aside: dict[str, int] = field(default_factory=dict)
+    """More resident bytes, by name."""
+
+    @property
+    def device(self) -> torch.device:
+        return _device.training_device(self.inputs)
+
+
+def _record(node: Node, number: int, ids: dict[Value, int], after: list[int]) -> _core.NodeRecord:
+    probe = node.probe or Probe()
+    return _core.NodeRecord(
+        name=f"{node.layer}/{node.kind}_{number}".lstrip("/"),
+        kind=node.kind,
+        layer=node.layer,
+        phase=node.phase,
+        inputs=[ids[value] for value in node.inputs],
+        outputs=[
+            _core.ValueRecord(
+                value.layout.shape, value.bytes, ids[value.view_of] if value.view_of else None
+            )
+            for value in node.outputs
+        ],
+        writes=[ids[value] for value in node.writes],
+        after=after,
+        effect=node.effect,
+        seconds=probe.seconds,
+        workspace=probe.workspace + sum(value.bytes for value in node.statistics),
+        reusable=[],
+    )
+
+
+def build(outline: Outline, names: dict[int, str]) -> _core.Capture:
+    """`names` are those of the model's tensors, by their `id`."""
+    builder = _core.GraphBuilder()
+    ids = {}
+    uncounted = distinct_bytes([*outline.inputs, *outline.trace.constants.values(), *outline.held])
+    residents = [*zip(outline.trace.inputs, outline.inputs, strict=True)]
+    for value, tensor in [*residents, *outline.trace.constants.items()]:
+        size = min(uncounted, distinct_bytes([tensor]))
+        uncounted -= size
+        record = _core.ValueRecord(value.layout.shape, size)
+        ids[value] = builder.add_resident(names.get(id(tensor), "input"), record)
+    for name, size in {"unused weights": uncounted, **outline.set_aside}.items():
+        if size:
+            builder.add_resident(name, _core.ValueRecord((), size))
+
+    last_to_advance: dict[Value, int] = {}
+    for number, node in enumerate(outline.nodes):
+        after = [last_to_advance[value] for value in node.statistics if value in last_to_advance]
+        last_to_advance.update(dict.fromkeys(node.statistics, number))
+        outputs = builder.add_node(_record(node, number, ids, after))
+        ids.update(zip(node.outputs, outputs, strict=True))
+    results, kept = ([ids[value] for value in each] for each in (outline.results, outline.kept))
+    return builder.build(outline.name, results, kept)
+
+
+def tensor_names(model: torch.nn.Module) -> dict[int, str]:
+    return {id(tensor): name for name, tensor in (*model.named_parameters(), *model.named_buffers())}
+
+
+@dataclass(frozen=True)
+class Planned:
+    graph: _core.Graph
+    plan: _core.Plan
+    runner: Runner
+    constants: list[torch.Tensor]
+    """The runner takes these after the region's inputs."""
+
+
+class OutlinePlanner:
+    """Holds what the plans of one model share."""
+
+    def __init__(self, planner: Planner) -> None:
+        self._planner = planner
+        self.prober = Prober()
+
+    def plan(self, outline: Outline, model: torch.nn.Module, owned_bytes: int) -> Planned:
+        """`owned_bytes` are those of the step's tensors that exist beside the model and batch."""
+        device = outline.device
+        outline.set_aside["bookkeeping"] = _device.overhead_bytes(device)
+        capture = build(outline, tensor_names(model))
+        graph = capture.graph
+        if device.type == "cpu":
+            _core.trim_heap()  # what probing left behind is free
+        ours = owned_bytes + distinct_bytes([*outline.inputs, *outline.held])
+        plan = self._planner.plan(graph, lambda: _device.free_bytes(device) + ours)
+        if device.type == "cpu":
+            _core.keep_heap_tight_if_needed(plan.peak_bytes - ours)
+        constants = list(outline.trace.constants.values())
+        count = len(outline.inputs) + len(constants)
+        runner = write_runner(capture.lower(plan), outline.nodes, count)
+        return Planned(graph, plan, runner, constants)

@@ -1,0 +1,115 @@
+"""Measures each distinct op alone: its time and its workspace."""
+
+import time
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+from remate._probing import Probe, assume_probe
+from remate.torch import _device, _meter, _private
+from remate.torch._nodes import Layout, Node, Trace, Value
+
+
+def _key(node: Node) -> tuple[Any, ...]:
+    described = _private.tree_map_only(Value, lambda value: value.layout, (node.args, node.kwargs))
+    return node.call, repr(described)
+
+
+def _touched_bytes(node: Node) -> int:
+    return sum(value.layout.bytes for value in (*node.inputs, *node.outputs))
+
+
+def _arguments(node: Node, residents: Mapping[Value, torch.Tensor], filler: int) -> Any:
+    """Inputs are borrowed or shared where they can be, so a probe holds no more than a plan."""
+    shared: dict[Layout, torch.Tensor] = {}
+    changed = node.writes + node.statistics
+
+    def make(value: Value) -> torch.Tensor:
+        layout, whole = value.layout, residents.get(value.storage)
+        if value not in changed:
+            if whole is not None and whole.dtype == layout.dtype:
+                offset = whole.storage_offset() + value.offset - value.storage.offset
+                return whole.detach().as_strided(layout.shape, layout.strides, offset)
+            if layout in shared:
+                return shared[layout]
+        count = layout.bytes // layout.dtype.itemsize
+        flat = torch.full((count,), filler, dtype=layout.dtype, device=layout.device)
+        tensor = flat.as_strided(layout.shape, layout.strides)
+        return tensor if value in changed else shared.setdefault(layout, tensor)
+
+    return _private.tree_map_only(Value, make, (node.args, node.kwargs))
+
+
+def _run(node: Node, arguments: Any, device: torch.device) -> Probe:
+    assert node.call is not None
+    args, kwargs = arguments
+    _meter.synchronize(device)
+    with _meter.meter_for(device).read() as reading:
+        start = time.perf_counter()
+        result = node.call(*args, **kwargs)
+        _meter.synchronize(device)
+        seconds = time.perf_counter() - start
+    results = [result] if node.positions is None else [result[at] for at in node.positions]
+    # A kernel's real outputs can be larger than its fake ones, or be missing.
+    sizes = [
+        0 if tensor is None else tensor.untyped_storage().nbytes()
+        for tensor in results[: len(node.outputs)]
+    ]
+    return Probe(seconds, max(0, reading.peak_bytes - sum(sizes)), output_bytes=tuple(sizes))
+
+
+def _measure(node: Node, residents: Mapping[Value, torch.Tensor], device: torch.device) -> Probe:
+    reason: object = "it alone needs more memory than is free"
+    if _touched_bytes(node) <= _device.free_bytes(device):
+        for filler in (0, 1):  # zero is a valid index, and one a valid divisor
+            try:
+                arguments = _arguments(node, residents, filler)
+                cold, warm = (_run(node, arguments, device) for _ in range(2))
+            except (RuntimeError, IndexError, ValueError) as error:
+                reason, arguments = str(error), None
+                continue
+            # On a GPU the first run may try out algorithms, with whatever memory is free.
+            runs = (warm,) if device.type == "cuda" else (cold, warm)
+            seconds = min(run.seconds or 0 for run in runs)
+            workspace = max(run.workspace for run in runs)
+            return Probe(seconds, workspace, output_bytes=warm.output_bytes)
+    return assume_probe(f"{node.kind} in {node.layer or 'the model'}", _touched_bytes(node), reason)
+
+
+class Prober:
+    """Remembers what it has measured, for later batches of another shape."""
+
+    def __init__(self) -> None:
+        self._probes: dict[tuple[Any, ...], Probe] = {}
+
+    def measure(self, trace: Trace, inputs: Sequence[torch.Tensor]) -> None:
+        """Give each node its probe. Weights, buffers and random state stay as they are."""
+        device = _device.training_device(inputs)
+        if device.type == "meta":
+            raise ValueError("ops cannot run on the meta device; use capture() to plan the model")
+        nodes = trace.forward + trace.backward
+        residents = {**dict(zip(trace.inputs, inputs, strict=True)), **trace.constants}
+        if _private.profiler_is_on() and not _meter.meter_for(device).is_reading:
+            # The caller's profiler owns this thread's events.
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(self._measure_here, nodes, residents, device).result()
+        else:
+            self._measure_here(nodes, residents, device)
+
+    def _measure_here(
+        self, nodes: list[Node], residents: Mapping[Value, torch.Tensor], device: torch.device
+    ) -> None:
+        settings = (torch.get_num_threads(), torch.are_deterministic_algorithms_enabled())
+        gpus = [device] if device.type == "cuda" else []
+        with _private.below_autograd(), torch.random.fork_rng(gpus):
+            for node in nodes:
+                if node.is_view or not (node.outputs or node.writes):
+                    continue
+                key = (*_key(node), settings)
+                if key not in self._probes:
+                    self._probes[key] = _measure(node, residents, device)
+                node.probe = self._probes[key]
+                for value, size in zip(node.outputs, node.probe.output_bytes, strict=False):
+                    value.bytes = size

@@ -1,0 +1,230 @@
+"""The whole training step, update included, under one plan."""
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch.optim import Optimizer
+
+from remate import _core
+from remate._errors import UnsupportedError
+from remate._planner import Planner
+from remate.torch import _dynamo, _optimizer, _private
+from remate.torch._nodes import Trace
+from remate.torch._planning import BASELINE, Outline, OutlinePlanner, Planned, build, tensor_names
+from remate.torch._trace import Region, mark_loss, trace_region
+from remate.torch._probe import Prober
+from remate.torch._update import add_update
+
+Loss = Callable[[Any, Any], torch.Tensor] | None
+
+
+def _own_loss(outputs: Any) -> Any:
+    if isinstance(outputs, Mapping):
+        return outputs.get("loss")
+    if isinstance(outputs, tuple | list):
+        return outputs[0]
+    return outputs if isinstance(outputs, torch.Tensor) else getattr(outputs, "loss", None)
+
+
+def _forward(
+    model: torch.nn.Module, loss: Loss, with_predictions: bool, args: Any, kwargs: Any
+) -> tuple[Any, torch.Tensor | None]:
+    """Dynamo traces this. The loss comes back as None if it is not a single number."""
+    if loss is None:
+        outputs = model(*args, **kwargs)
+        value = _own_loss(outputs)
+    else:
+        outputs = model(*args[:-1], **kwargs)
+        value = loss(outputs, args[-1])
+    if not isinstance(value, torch.Tensor) or value.numel() != 1:
+        return outputs, None
+    return outputs if with_predictions else None, mark_loss(value)
+
+
+def _check_arguments(model: Any, loss: Any) -> None:
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    if loss is not None and not callable(loss):
+        raise TypeError(f"loss must be callable or None, not {type(loss).__name__}")
+
+
+def _call(intercepted: _dynamo.Intercepted, model: Any, loss: Loss, *rest: Any) -> Any:
+    _, args, kwargs = rest
+    if loss is not None and (not args or len(args) + len(kwargs) < 2):
+        raise TypeError("this step has a loss, so call it with the model's inputs and then y")
+    with torch.enable_grad():
+        return intercepted(_forward, (model, loss, *rest), {})
+
+
+def _trace(region: Region, inputs: Sequence[torch.Tensor], optimizer: Optimizer | None) -> Trace:
+    if not any(node.target is mark_loss for node in region.module.graph.nodes):
+        raise ValueError(
+            "the loss must be a tensor with one element; with loss=None the model must return "
+            "it alone, first in a tuple, or as 'loss'"
+        )
+    wanted = [position for position, tensor in enumerate(inputs) if tensor.requires_grad]
+    if optimizer is not None:
+        if not all(inputs[position].is_leaf for position in wanted):
+            raise UnsupportedError(
+                "an input comes from a computation that needs gradients: move that into the "
+                "model, detach it, or use limit_memory"
+            )
+        stepped = set(map(id, _optimizer.parameters_of(optimizer)))
+        wanted = [position for position in wanted if id(inputs[position]) in stepped]
+    trace = trace_region(region, inputs, wanted, None)
+    if not trace.gradients:
+        raise ValueError("the loss depends on none of the optimizer's parameters")
+    return trace
+
+
+def _outline(model: torch.nn.Module, trace: Trace, inputs: Sequence[torch.Tensor]) -> Outline:
+    held = [*model.parameters(), *model.buffers()]
+    nodes = trace.forward + trace.backward
+    return Outline(type(model).__name__, trace, nodes, inputs, held, results=trace.outputs)
+
+
+class Step:
+    """A training step that stays within a budget. Make one with `compile_step`."""
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        loss: Loss,
+        optimizer: Optimizer,
+        planner: Planner,
+        predictions: bool,
+        max_grad_norm: float | None,
+    ) -> None:
+        self._model, self._loss, self._optimizer = model, loss, optimizer
+        self._planner = OutlinePlanner(planner)
+        self._predictions = predictions
+        self._max_grad_norm = max_grad_norm
+        self._intercepted = _dynamo.Intercepted(self._run)
+        self._variants: dict[tuple[Any, ...], Planned] = {}
+        self._latest: Planned | None = None
+        self._steps_taken = 0
+
+    @property
+    def plan(self) -> _core.Plan | None:
+        """The plan that the latest call followed; None before the first."""
+        return self._latest.plan if self._latest else None
+
+    @property
+    def graph(self) -> _core.Graph | None:
+        """The graph of that plan, with the update and the measured costs."""
+        return self._latest.graph if self._latest else None
+
+    def __call__(self, *args: Any, predictions: bool | None = None, **kwargs: Any) -> Any:
+        """Train on `*inputs, y`, or on the model's own arguments if there is no loss.
+
+        Keywords go to the model. Returns the loss, or `(predictions, loss)`.
+        """
+        predictions = self._predictions if predictions is None else predictions
+        before = self._steps_taken
+        outputs, loss = _call(self._intercepted, self._model, self._loss, predictions, args, kwargs)
+        if self._steps_taken == before:
+            raise _dynamo.never_ran()
+        return (outputs, loss) if predictions else loss
+
+    def _run(self, region: Region, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        optimizer = self._optimizer
+        for parameter in _optimizer.parameters_of(optimizer):
+            if _private.has_gradient_hooks(parameter):
+                raise UnsupportedError("compile_step cannot run gradient hooks: use limit_memory")
+            parameter.grad = None
+        key = (region, _optimizer.settings_of(optimizer), _optimizer.is_separable(optimizer))
+        if key not in self._variants:
+            self._variants[key] = self._plan(region, inputs)
+        planned = self._latest = self._variants[key]
+        with _private.below_autograd():
+            try:
+                next(planned.runner([*inputs, *planned.constants]))
+            except StopIteration as finished:
+                results: list[torch.Tensor] = finished.value
+        _private.note_step(optimizer)
+        self._steps_taken += 1
+        return results
+
+    def _plan(self, region: Region, inputs: Sequence[torch.Tensor]) -> Planned:
+        optimizer = self._optimizer
+        trace = _trace(region, inputs, optimizer)
+        self._planner.prober.measure(trace, inputs)
+        outline = _outline(self._model, trace, inputs)
+        add_update(outline, self._model, optimizer, self._max_grad_norm)
+        state_now = _optimizer.state_bytes_of(optimizer, list(optimizer.state))
+        return self._planner.plan(outline, self._model, state_now)
+
+
+def compile_step(
+    model: torch.nn.Module,
+    loss: Loss,
+    optimizer: Optimizer,
+    budget: int | float | str = "auto",
+    *,
+    max_grad_norm: float | None = None,
+    predictions: bool = False,
+    verbose: int = 1,
+    time_limit: float | None = None,
+    seed: int = 0,
+) -> Step:
+    """Make a training step whose tensors, weights and optimizer state included, fit in `budget`.
+
+    One call does `zero_grad`, forward, `loss(predictions, y)`, backward, clipping to
+    `max_grad_norm` and `optimizer.step`. With `loss=None` the model computes its own. `budget` is
+    bytes, "8GiB", "50%", "min" or "auto". The step plans on its first call, and again for each new
+    shape; `time_limit` and `seed` go to the planner. `verbose=0` prints nothing.
+    """
+    _check_arguments(model, loss)
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"optimizer must be a torch.optim object, not {type(optimizer).__name__}")
+    planner = Planner(budget, BASELINE, verbose=verbose, time_limit=time_limit, seed=seed)
+    return Step(model, loss, optimizer, planner, predictions, max_grad_norm)
+
+
+class _Capturer:
+    class DoneError(Exception):
+        """Leaves the traced function before it has any effect."""
+
+    def __init__(self, model: torch.nn.Module, optimizer: Optimizer | None, probe: bool) -> None:
+        self.graph: _core.Graph | None = None
+        self._model, self._optimizer, self._probe = model, optimizer, probe
+
+    def run(self, region: Region, inputs: Sequence[torch.Tensor]) -> NoReturn:
+        trace = _trace(region, inputs, self._optimizer)
+        if self._probe:
+            Prober().measure(trace, inputs)
+        outline = _outline(self._model, trace, inputs)
+        if self._optimizer is None:
+            outline.results = [*trace.outputs, *trace.gradients.values()]
+        else:
+            add_update(outline, self._model, self._optimizer, None)
+        self.graph = build(outline, tensor_names(self._model)).graph
+        raise self.DoneError
+
+
+def capture(
+    model: torch.nn.Module,
+    loss: Loss,
+    *args: Any,
+    optimizer: Optimizer | None = None,
+    probe: bool = False,
+    **kwargs: Any,
+) -> _core.Graph:
+    """The graph of forward, loss and backward. The model and batch may be on the meta device.
+
+    With `optimizer` it includes the state and the update. Costs are estimated from shapes and
+    no op runs, unless `probe` asks to measure each distinct one.
+    """
+    _check_arguments(model, loss)
+    if any(parameter.is_meta for parameter in model.parameters()):
+        args, kwargs = _private.tree_map_only(
+            torch.Tensor, lambda tensor: tensor.to("meta"), (args, kwargs)
+        )
+    capturer = _Capturer(model, optimizer, probe)
+    with contextlib.suppress(capturer.DoneError):
+        _call(_dynamo.Intercepted(capturer.run), model, loss, False, args, kwargs)
+    if capturer.graph is None:
+        raise _dynamo.never_ran()
+    return capturer.graph

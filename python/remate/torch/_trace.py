@@ -1,0 +1,170 @@
+"""Runs a region of the model, and its backward, on fake tensors to learn what eager would do."""
+
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from remate._core import Phase
+from remate._errors import UnsupportedError
+from remate.torch import _private
+from remate.torch._aliasing import check_written_inputs, own_gradients, settle_statistics
+from remate.torch._nodes import Layout, Trace, Value
+from remate.torch._recorder import Recorder
+
+Tangents = dict[int, Layout]
+"""The outputs that get a gradient from the caller, and its layout."""
+
+
+@torch.compiler.allow_in_graph
+def mark_loss(loss: torch.Tensor) -> torch.Tensor:
+    """Says which tensor of a region is the loss."""
+    return loss.clone()
+
+
+@dataclass(frozen=True, eq=False)
+class Region:
+    """A graph from Dynamo, with the autocast state that it was made under."""
+
+    module: torch.fx.GraphModule
+    autocast: tuple[tuple[str, torch.dtype, bool], ...]
+
+    @staticmethod
+    def here(module: torch.fx.GraphModule) -> "Region":
+        cached = torch.is_autocast_cache_enabled()
+        devices = [device for device in ("cpu", "cuda") if torch.is_autocast_enabled(device)]
+        return Region(
+            module, tuple((each, torch.get_autocast_dtype(each), cached) for each in devices)
+        )
+
+
+@contextlib.contextmanager
+def _autocast(state: Sequence[tuple[str, torch.dtype, bool]]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        stack.callback(torch.clear_autocast_cache)  # it would keep fake tensors
+        for device in ("cpu", "cuda"):
+            if torch.is_autocast_enabled(device):
+                stack.enter_context(torch.autocast(device, enabled=False))
+        for device, dtype, cached in state:
+            stack.enter_context(torch.autocast(device, dtype, cache_enabled=cached))
+        yield
+
+
+class _Interpreter(torch.fx.Interpreter):
+    """Tells the recorder which layer is running."""
+
+    def __init__(self, module: torch.fx.GraphModule, recorder: Recorder) -> None:
+        super().__init__(module)
+        self.extra_traceback = False
+        self.loss: torch.Tensor | None = None
+        self._recorder = recorder
+
+    def run_node(self, node: torch.fx.Node) -> Any:
+        paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+        self._recorder.layer = _layer_name(paths[-1]) if paths else ""
+        first = _private.next_backward_number()
+        result = super().run_node(node)
+        for number in range(first, _private.next_backward_number()):
+            self._recorder.layer_of_backward[number] = self._recorder.layer
+        if node.target is mark_loss:
+            self.loss = result
+        return result
+
+
+def _layer_name(path: str) -> str:
+    """From Dynamo's "L['model'].blocks.0" to "blocks.0"."""
+    name = path.replace("._modules['", ".").replace("']", "").partition(".")[2]
+    return name.removeprefix("__self__.")
+
+
+def _fake(tensor: torch.Tensor) -> torch.Tensor:
+    fake = Layout.of(tensor).empty().requires_grad_(tensor.requires_grad)
+    # Autocast shares a cast between the uses of a leaf only.
+    return fake if tensor.is_leaf else fake.clone(memory_format=torch.preserve_format)
+
+
+def trace_region(
+    region: Region,
+    inputs: Sequence[torch.Tensor],
+    wanted: Collection[int],
+    choose_tangents: Callable[[Sequence[torch.Tensor]], Tangents] | None,
+) -> Trace:
+    """Trace forward, then backward to the `wanted` inputs.
+
+    Backward starts from the marked loss, or else from the outputs that `choose_tangents` picks.
+    """
+    for tensor in inputs:
+        if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
+            raise UnsupportedError(f"Remate plans dense tensors, not a {type(tensor).__name__}")
+    try:
+        with (
+            _private.FakeTensorMode(allow_non_fake_inputs=True),
+            torch.enable_grad(),
+            torch.autograd.set_multithreading_enabled(False),
+            _autocast(()),
+        ):
+            trace = _record(region, [_fake(tensor) for tensor in inputs], wanted, choose_tangents)
+    except UnsupportedError:
+        raise
+    except RuntimeError as error:
+        reason = f"{type(error).__name__}: {error}"
+        raise UnsupportedError(
+            f"Remate cannot trace the step without its data, which shapes and branches must not "
+            f"depend on ({reason})"
+        ) from error
+    own_gradients(trace)
+    settle_statistics(trace)
+    check_written_inputs(trace, inputs)
+    return trace
+
+
+def _record(
+    region: Region,
+    fakes: list[torch.Tensor],
+    wanted: Collection[int],
+    choose_tangents: Callable[[Sequence[torch.Tensor]], Tangents] | None,
+) -> Trace:
+    recorder = Recorder()
+    inputs = [recorder.add(fake) for fake in fakes]
+    interpreter = _Interpreter(region.module, recorder)
+    with _autocast(region.autocast), recorder:
+        outputs = list(interpreter.run(*fakes))
+    if not all(isinstance(output, torch.Tensor) for output in outputs):
+        raise UnsupportedError("the model returns a number that depends on its tensors' data")
+    forward, recorder.nodes = recorder.nodes, []
+
+    seeds: list[torch.Tensor] | None = None
+    tangents: dict[int, Value] = {}
+    if choose_tangents is None:
+        roots = [interpreter.loss] if interpreter.loss is not None else []
+        if not roots or not roots[0].requires_grad:
+            raise ValueError("the loss does not depend on any parameter that needs a gradient")
+    else:
+        layouts = choose_tangents(outputs)
+        roots = [outputs[position] for position in layouts]
+        seeds = [layout.empty() for layout in layouts.values()]
+        tangents = dict(zip(layouts, map(recorder.add, seeds), strict=True))
+
+    recorder.phase = Phase.BACKWARD
+    found: Sequence[torch.Tensor | None] = [None] * len(wanted)
+    if roots and wanted:
+        with recorder:
+            targets = [fakes[position] for position in wanted]
+            found = torch.autograd.grad(roots, targets, seeds, allow_unused=True)
+    gradients = {
+        position: recorder.value_of(gradient)
+        for position, gradient in zip(wanted, found, strict=True)
+        if gradient is not None
+    }
+    return Trace(
+        inputs=inputs,
+        constants=recorder.constants,
+        forward=forward,
+        backward=recorder.nodes,
+        outputs=[recorder.value_of(output) for output in outputs],
+        differentiable=[output.requires_grad for output in outputs],
+        tangents=tangents,
+        gradients=gradients,
+    )

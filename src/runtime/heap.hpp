@@ -1,0 +1,16 @@
+// Makes the process's memory follow its tensors' on the CPU. These do nothing outside glibc.
+#pragma once
+
+#include "remate/graph.hpp"
+
+namespace remate {
+
+// Hands the heap's free pages back to the system.
+void trim_heap();
+
+// glibc keeps freed blocks of up to 32 MiB, and the holes between them can add more than half to a
+// step's memory. If a step that allocates `step_bytes` has no room for that, large blocks are
+// mapped and unmapped one by one from now on. That costs page faults, and cannot be undone.
+void keep_heap_tight_if_needed(Bytes step_bytes);
+
+}  // namespace remate

@@ -1,0 +1,112 @@
+"""The promises, checked against the allocator and against eager PyTorch."""
+
+import copy
+import gc
+
+import torch
+from torch.nn import functional
+from torch.utils._pytree import tree_leaves
+
+import remate.torch
+
+
+def size_of(*structures):
+    tensors = {id(leaf): leaf for leaf in tree_leaves(structures) if isinstance(leaf, torch.Tensor)}
+    return sum(tensor.nbytes for tensor in tensors.values())
+
+
+def was_recomputed(plan):
+    return len(plan.steps) > len(set(plan.steps))
+
+
+def differences(ours, theirs):
+    """The names under which two dicts of tensors or None are not the same, bit for bit."""
+
+    def bits(tensor):
+        if tensor is None:
+            return None
+        return tensor.dtype, tensor.shape, tensor.reshape(-1).clone().view(torch.uint8).tolist()
+
+    def same(left, right):
+        if left is None or right is None or left.numel() < 4096:
+            return bits(left) == bits(right)
+        return left.dtype == right.dtype and torch.equal(left, right)
+
+    assert ours.keys() == theirs.keys()
+    return [name for name in ours if not same(ours[name], theirs[name])]
+
+
+class Trainee:
+    """A copy of a model with an optimizer of its own. `y=None`: the model computes its loss."""
+
+    def __init__(self, model, x, y, optimizer=torch.optim.AdamW):
+        self.model, self.x, self.y = copy.deepcopy(model), x, y
+        self.optimizer = optimizer(self.model.parameters())
+        self.losses = []
+
+    def loss(self, x, y):
+        return self.model(**x).loss if y is None else functional.cross_entropy(self.model(x), y)
+
+    def loop_step(self, x, y):
+        loss = self.loss(x, y)
+        loss.backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return loss
+
+    def budgeted(self, interface, budget, **options):
+        """A function of x and y that trains, and the object that has its plan."""
+        if interface == "limit_memory":
+            limit = remate.torch.limit_memory(
+                self.model, budget, optimizer=self.optimizer, verbose=0, **options
+            )
+            return self.loop_step, limit
+        loss = None if self.y is None else functional.cross_entropy
+        step = remate.torch.compile_step(
+            self.model, loss, self.optimizer, budget, verbose=0, **options
+        )
+        return (lambda x, y: step(**x) if y is None else step(x, y)), step
+
+    def peak_of(self, train, x, y):
+        weights = [*self.model.parameters(), *self.model.buffers()]
+        gradients = [weight.grad for weight in self.model.parameters()]
+        held = size_of(weights, gradients, list(self.optimizer.state.values()), x, y)
+        gc.collect()  # or garbage freed during the step would hide part of its peak
+        added = remate.torch.measure(lambda: self.losses.append(train(x, y).item())).added_bytes
+        return held + added
+
+    def train(self, train, planned=None, batches=None):
+        """Returns each step's measured peak, which must not be over the plan's."""
+        torch.manual_seed(1)
+        peaks = []
+        for x, y in batches or [(self.x, self.y)] * 3:
+            peaks.append(self.peak_of(train, x, y))
+            if planned:
+                assert peaks[-1] <= planned.plan.peak_bytes <= planned.plan.budget_bytes
+                assert len(peaks) > 1 or was_recomputed(planned.plan)
+        self.random_state = {"cpu": torch.get_rng_state()}
+        if next(self.model.parameters()).is_cuda:
+            self.random_state["cuda"] = torch.cuda.get_rng_state()
+        return peaks
+
+    def state(self):
+        state = {**self.model.state_dict(), **self.random_state}
+        for name, weight in self.model.named_parameters():
+            state[f"{name}.grad"] = weight.grad
+            own = self.optimizer.state.get(weight, {})
+            state.update({f"{name}.{key}": value for key, value in own.items()})
+        return state
+
+    def assert_equals(self, eager):
+        assert self.losses == eager.losses
+        assert differences(self.state(), eager.state()) == []
+
+
+def check(interface, setup, budget="75%", *, batches=None, wrap=lambda train, _: train, **options):
+    """Train `setup` eagerly and within the budget. `wrap` changes both loops alike."""
+    eager, ours = Trainee(*setup, **options), Trainee(*setup, **options)
+    eager.train(wrap(eager.loop_step, eager), batches=batches)
+    train, planned = ours.budgeted(interface, budget)
+    ours.train(wrap(train, ours), planned, batches)
+    ours.assert_equals(eager)
+    return planned
