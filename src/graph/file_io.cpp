@@ -6,6 +6,7 @@
 #include <unistd.h>
 #include <zlib.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cerrno>
 #include <memory>
@@ -38,14 +39,15 @@ std::string read_unpacked(const fs::path& path) {
   if (!file) fail_system(path, "read", errno);
   std::string content;
   std::vector<char> block(1 << 16);
-  for (int count = 0; (count = gzread(file.get(), block.data(), block.size())) > 0;) {
+  int status = Z_OK;  // looked at after each read, because the next one may clear it
+  for (int count = 1; count > 0 && status == Z_OK;) {
+    count = std::max(0, gzread(file.get(), block.data(), block.size()));
+    gzerror(file.get(), &status);
     if (content.size() + count > max_file_bytes) {
       fail_content(path, "the content is over the limit of " + format_bytes(max_file_bytes));
     }
     content.append(block.data(), count);
   }
-  int status = Z_OK;
-  gzerror(file.get(), &status);
   if (status == Z_ERRNO) fail_system(path, "read", errno);
   if (status == Z_BUF_ERROR) fail_content(path, "the gzip data is truncated");
   if (status != Z_OK) fail_content(path, "the gzip data is damaged");
