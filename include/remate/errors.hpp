@@ -39,14 +39,19 @@ class InvalidPlan : public Error {
 // No plan was found within the budget.
 class BudgetError : public Error {
  public:
-  BudgetError(const std::string& message, std::int64_t smallest_budget)
-      : Error(message), smallest_budget_(smallest_budget) {}
+  BudgetError(const std::string& message, std::int64_t smallest_budget,
+              bool proven_impossible = false)
+      : Error(message), smallest_budget_(smallest_budget), proven_impossible_(proven_impossible) {}
 
   // In bytes. Planning again with this budget succeeds.
   std::int64_t smallest_budget() const { return smallest_budget_; }
 
+  // False if a plan may exist that the solver did not find.
+  bool proven_impossible() const { return proven_impossible_; }
+
  private:
   std::int64_t smallest_budget_;
+  bool proven_impossible_;
 };
 
 }  // namespace remate

@@ -49,7 +49,7 @@ BudgetError refuse_budget(const Graph& graph, Bytes budget, const Plan& smallest
               format_bytes(smallest.peak_bytes), percent, format_bytes(smallest.resident_bytes),
               describe_peak(graph, smallest),
               resident_too_large ? "a smaller model or optimizer state" : "a smaller batch"),
-          smallest.peak_bytes};
+          smallest.peak_bytes, proven};
 }
 
 }  // namespace remate

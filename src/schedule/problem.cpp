@@ -114,4 +114,12 @@ Bytes least_memory(const Problem& problem, OpId id) {
   return bytes;
 }
 
+Bytes largest_op_memory(const Problem& problem) {
+  Bytes bytes = problem.resident_bytes;
+  for (OpId op = 0; op < problem.op_count(); ++op) {
+    bytes = std::max(bytes, least_memory(problem, op));
+  }
+  return bytes;
+}
+
 }  // namespace remate

@@ -65,4 +65,7 @@ Problem with_structural_costs(Problem problem);
 // The least memory that a run of the op takes, resident tensors included.
 Bytes least_memory(const Problem& problem, OpId op);
 
+// The memory of the op that needs most: no plan has a lower peak.
+Bytes largest_op_memory(const Problem& problem);
+
 }  // namespace remate

@@ -16,14 +16,10 @@ constexpr double over_budget_rank = 1e9;
 
 constexpr int moves_per_tick = 32;
 
-int step_limit(const Problem& problem, const Goal& goal) {
-  return (goal.budget ? 8 : 4) * problem.op_count();
-}
-
-Prices make_prices(const Annealing& annealing) {
-  return {.start = annealing.price * 1,
+Prices make_prices(const Goal& goal, const Annealing& annealing, Bytes peak_bytes) {
+  return {.start = annealing.price,
           .lowest = annealing.price * 0.1,
-          .highest = annealing.price * 1e9,
+          .highest = goal.budget ? annealing.price * 1e12 : 1000 * worth_of_memory / peak_bytes,
           .holding = annealing.price * 0.02};
 }
 
@@ -35,17 +31,20 @@ class Annealer {
         annealing_(annealing),
         workers_(workers),
         walk_(problem, start.steps,
-              Objective(goal.budget.value_or(start.peak_bytes), make_prices(annealing)),
+              Objective(goal.budget.value_or(start.peak_bytes),
+                        make_prices(goal, annealing, start.peak_bytes)),
               annealing.seed),
-        step_limit_(std::max(step_limit(problem, goal), walk_.timeline.size())),
+        step_limit_(std::max(goal.step_limit(problem), walk_.timeline.size())),
         best_(start),
         best_rank_(goal.rank(start)),
-        first_work_(walk_.timeline.work()) {}
+        first_work_(walk_.timeline.work()),
+        first_time_(workers.share_of_time_used()) {}
 
   Candidate run() {
     Timeline& timeline = walk_.timeline;
     std::int64_t next_rebalance = 0;
     double reported = 0;
+    drop_unread_runs();
     for (double done = 0; done < 1 && !goal_.is_met(best_); done = share_done()) {
       temperature_ = annealing_.first_temperature *
                      std::pow(annealing_.last_temperature / annealing_.first_temperature, done);
@@ -67,11 +66,26 @@ class Annealer {
   }
 
  private:
+  void drop_unread_runs() {
+    Timeline& timeline = walk_.timeline;
+    for (const OpId op : timeline.repeated_ops()) {
+      for (const RunId run : timeline.runs_of(op)) walk_.suspects.push_back(run);
+    }
+    prune(walk_);
+    timeline.commit();
+    walk_.objective.evaluate(timeline, now_);
+    note_if_best();
+  }
+
   double share_done() const {
     if (workers_.cancelled()) return 1;
     const double time = workers_.share_of_time_used();
     if (time >= annealing_.time_share) return 1;
-    return static_cast<double>(walk_.timeline.work() - first_work_) / annealing_.work;
+    // The clock hurries the walk only in the second half of its time, so that a limit with room to
+    // spare changes nothing.
+    const double late = 2 * (time - first_time_) / (annealing_.time_share - first_time_) - 1;
+    return std::max(late,
+                    static_cast<double>(walk_.timeline.work() - first_work_) / annealing_.work);
   }
 
   // The target stays a little under the best peak, less and less so.
@@ -103,13 +117,14 @@ class Annealer {
     if (unsaved_ && rank > best_rank_) return timeline.undo();
     timeline.commit();
     now_ = next_;
-    if (rank < best_rank_ - 1e-12) note_best(rank);
+    note_if_best();
   }
 
   // Copying a schedule takes time, so the walk first goes on for a while without losing ground.
   // Until something fits, no schedule is worth that.
-  void note_best(double rank) {
-    if (rank >= over_budget_rank) return;
+  void note_if_best() {
+    const double rank = goal_.rank(now_.peak_bytes, walk_.timeline.overhead());
+    if (rank >= std::min(best_rank_ - 1e-12, over_budget_rank)) return;
     best_rank_ = rank;
     if (!unsaved_) save_at_ = walk_.timeline.work() + walk_.timeline.size();
     unsaved_ = true;
@@ -131,6 +146,7 @@ class Annealer {
   bool unsaved_ = false;  // the timeline is better than best_
   std::int64_t save_at_ = 0;
   std::int64_t first_work_;
+  double first_time_;
   double temperature_ = 0;
   Score now_;
   Score next_;
@@ -151,7 +167,7 @@ double Goal::rank(Bytes peak_bytes, double overhead) const {
 
 bool Goal::is_met(const Candidate& candidate) const {
   return candidate.peak_bytes <= budget.value_or(peak_bound) &&
-         candidate.overhead <= overhead_bound + 1e-6;
+         candidate.overhead <= overhead_bound * 1.001 + 1e-7;
 }
 
 Candidate anneal(const Problem& problem, const Candidate& start, const Goal& goal,

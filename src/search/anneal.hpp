@@ -5,7 +5,7 @@
 #include <optional>
 
 #include "schedule/problem.hpp"
-#include "search/workers.hpp"
+#include "schedule/workers.hpp"
 
 namespace remate {
 
@@ -23,6 +23,9 @@ struct Goal {
   std::optional<Bytes> budget;
   double overhead_bound = 0;
   Bytes peak_bound = 0;
+
+  // A front end makes a node of every step, so plans may not grow without end.
+  int step_limit(const Problem& problem) const { return (budget ? 8 : 4) * problem.op_count(); }
 
   // Lower is better.
   double rank(Bytes peak_bytes, double overhead) const;

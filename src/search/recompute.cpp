@@ -52,7 +52,7 @@ class ChainBuilder {
     add(producer);
     const double most = relief(freed_);
     std::size_t best_length = 0;
-    for (int room = 2 * walk_.random.scale(32); cost_ - most < limit; --room) {
+    for (int room = 2 * walk_.random.scale(64); cost_ - most < limit; --room) {
       const double estimate = cost_ - relief(freed_ - held_);
       if (estimate < limit) {
         limit = chain_.estimate = estimate;

@@ -1,17 +1,23 @@
-// The default planner.
+// The default planner: seeds, then several annealing walks that share their best.
 #pragma once
 
 #include <cstdint>
 #include <vector>
 
+#include "bound/bound.hpp"
 #include "schedule/problem.hpp"
+#include "schedule/workers.hpp"
 #include "search/anneal.hpp"
-#include "search/workers.hpp"
 
 namespace remate {
 
-// The best schedule found for a goal. It is never worse than a seed, and may miss the budget.
-Candidate search(const Problem& problem, const Goal& goal, const std::vector<Steps>& seeds,
-                 std::uint64_t random_seed, Workers& workers);
+// The cheapest schedule found within the budget, or one over it if there is none. It is never worse
+// than a seed that fits; seeds must be valid. The thread count does not change the result.
+Candidate search(const Problem& problem, Bytes budget, const Bound& bound,
+                 const std::vector<Steps>& seeds, std::uint64_t random_seed, Workers& workers);
+
+// A schedule with a low peak. Nothing changes it but the graph's structure, as long as the workers
+// ignore the time limit. Its overhead is in structural costs.
+Candidate search_smallest(const Problem& problem, Workers& workers);
 
 }  // namespace remate

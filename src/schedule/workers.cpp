@@ -1,4 +1,4 @@
-#include "search/workers.hpp"
+#include "schedule/workers.hpp"
 
 #include <algorithm>
 #include <cmath>
@@ -46,7 +46,8 @@ void Workers::run(int count, const std::function<void(int)>& task) {
 
 double Workers::share_of_time_used() const {
   if (!options_.time_limit || time_limit_ == TimeLimit::ignored) return 0;
-  return std::chrono::duration<double>(Clock::now() - start_).count() / *options_.time_limit;
+  return std::chrono::duration<double>(Clock::now() - start_ + reserve_).count() /
+         *options_.time_limit;
 }
 
 void Workers::report_overhead(double overhead) {
@@ -58,6 +59,12 @@ void Workers::report_overhead(double overhead) {
 void Workers::begin_phase(double share, TimeLimit time_limit) {
   phase_share_ = share * std::max(0.0, 1 - done_);
   time_limit_ = time_limit;
+}
+
+void Workers::restart() {
+  start_ = Clock::now();
+  done_ = 0;
+  best_overhead_ = std::numeric_limits<double>::infinity();
 }
 
 void Workers::report_progress() {

@@ -20,19 +20,24 @@ class Workers {
   // on_progress cancels the rest, and is thrown once they have stopped.
   void run(int count, const std::function<void(int)>& task);
 
+  // What follows takes this share of the work that is left, and heeds the time limit or not.
+  enum class TimeLimit : std::uint8_t { heeded, ignored };
+  void begin_phase(double share, TimeLimit time_limit);
+
+  // Keeps back, for the end, as much of the time limit as has been used.
+  void reserve_as_long_again() { reserve_ = Clock::now() - start_; }
+
+  // For another plan: the time limit and the progress start again.
+  void restart();
+
   // The rest is for tasks, on any thread.
 
   bool cancelled() const { return cancelled_; }
-  bool should_stop() const { return cancelled() || share_of_time_used() >= 1; }
   double share_of_time_used() const;  // 0 without a limit
 
   // Adds to the share of the work that is done.
   void advance(double share) { done_ += share * phase_share_; }
   void report_overhead(double overhead);
-
-  // What follows takes this share of the work that is left, and heeds the time limit or not.
-  enum class TimeLimit : std::uint8_t { heeded, ignored };
-  void begin_phase(double share, TimeLimit time_limit);
 
  private:
   using Clock = std::chrono::steady_clock;
@@ -42,6 +47,7 @@ class Workers {
   const PlanOptions& options_;
   Clock::time_point start_ = Clock::now();
   Clock::time_point next_report_ = start_;
+  Clock::duration reserve_{};
   TimeLimit time_limit_ = TimeLimit::heeded;
   double phase_share_ = 1;
   std::atomic<bool> cancelled_ = false;

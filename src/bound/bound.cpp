@@ -1,0 +1,36 @@
+#include "bound/bound.hpp"
+
+#include <algorithm>
+
+#include "bound/pivots.hpp"
+
+namespace remate {
+namespace {
+
+constexpr double share_of_time_limit = 0.3;
+
+}  // namespace
+
+Bound prove_bound(const Problem& problem, Bytes budget, Workers& workers) {
+  Bound bound{.peak_bytes = largest_op_memory(problem)};
+  if (bound.peak_bytes > budget || problem.ops.empty()) return bound;
+
+  const int count = std::clamp<int>(20'000 / problem.op_count(), 2, 32);
+  std::vector<OpId> pivots;
+  workers.run(1, [&](int) { pivots = choose_pivots(problem, budget, count); });
+  bound.pivots.resize(pivots.size());
+  workers.run(static_cast<int>(pivots.size()), [&](int index) {
+    const auto should_stop = [&] {
+      return workers.cancelled() || workers.share_of_time_used() > share_of_time_limit;
+    };
+    if (!should_stop()) bound.pivots[index] = bound_at(problem, pivots[index], budget, should_stop);
+  });
+  std::ranges::stable_sort(bound.pivots, std::greater(), &PivotBound::overhead);
+  bound.overhead = bound.pivots.front().overhead;
+  for (const PivotBound& pivot : bound.pivots) {
+    bound.peak_bytes = std::max(bound.peak_bytes, pivot.peak_bytes);
+  }
+  return bound;
+}
+
+}  // namespace remate

@@ -1,0 +1,149 @@
+#include "bound/cut.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <optional>
+
+#include "bound/flow.hpp"
+#include "bound/pivots.hpp"
+
+namespace remate {
+namespace {
+
+constexpr int max_prices = 24;
+constexpr double close_enough = 1e-7;  // in shares of the plain cost
+
+// Far above the rounding errors in a flow, relative to its size.
+constexpr double rounding_margin = 1e-10;
+
+// What it takes to cut each edge: `costs[i]` plus the price of `bytes[i]`.
+struct Edges {
+  int node_count = 2;
+  std::vector<int> op_node;  // or -1
+  std::vector<FlowEdge> ends;
+  std::vector<double> costs;
+  std::vector<Bytes> bytes;
+
+  void add(int from, int to, double cost, Bytes size = 0) {
+    ends.push_back({from, to});
+    costs.push_back(cost);
+    bytes.push_back(size);
+  }
+};
+
+double cost_to_repeat(const Problem::Op& op, OpId pivot, const Kin& kin) {
+  const bool overwritten = std::ranges::any_of(op.later, [&](Precedence rule) {
+    return rule.kind == Precedence::Kind::every_run &&
+           (rule.op == pivot || kin.ancestors[rule.op] != 0);
+  });
+  return op.runs_once || overwritten ? FlowNetwork::unlimited : op.cost;
+}
+
+// An op that is no kin of the pivot may first run after it, so it has no edge from the source.
+Edges make_edges(const Problem& problem, OpId pivot) {
+  const Kin kin = find_kin(problem, std::span(&pivot, 1));
+  std::vector<Bytes> held_bytes;
+  for (const Problem::Tensor& tensor : problem.tensors) held_bytes.push_back(tensor.bytes);
+  for (const Input& input : problem.ops[pivot].inputs) held_bytes[input.tensor] = input.reused;
+
+  Edges edges{.op_node = std::vector(problem.ops.size(), -1)};
+  std::vector<int> targets;
+  for (OpId id = problem.op_count() - 1; id >= 0; --id) {
+    if (id == pivot || kin.descendants[id] != 0) continue;
+    int& node = edges.op_node[id];
+    for (const TensorId output : problem.ops[id].outputs) {
+      targets.clear();
+      for (const OpId reader : problem.tensors[output].readers) {
+        if (edges.op_node[reader] >= 0) targets.push_back(edges.op_node[reader]);
+      }
+      if (needed_after(problem.tensors[output], kin) != 0) targets.assign(1, FlowNetwork::sink);
+      if (targets.empty() || held_bytes[output] == 0) continue;
+      if (node < 0) node = edges.node_count++;
+      const int fork = targets.size() == 1 ? targets[0] : edges.node_count++;
+      edges.add(node, fork, 0, held_bytes[output]);
+      if (targets.size() == 1) continue;
+      for (const int target : targets) edges.add(fork, target, FlowNetwork::unlimited);
+    }
+    if (node >= 0 && kin.ancestors[id] != 0) {
+      edges.add(FlowNetwork::source, node, cost_to_repeat(problem.ops[id], pivot, kin));
+    }
+  }
+  return edges;
+}
+
+class Cutter {
+ public:
+  Cutter(const Problem& problem, OpId pivot, const std::function<bool()>& should_stop)
+      : edges_(make_edges(problem, pivot)),
+        network_(edges_.node_count, edges_.ends),
+        pivot_bytes_(least_memory(problem, pivot)),
+        work_limit_(10'000'000 + 200 * std::ssize(edges_.ends)),
+        should_stop_(should_stop) {}
+
+  Bytes pivot_bytes() const { return pivot_bytes_; }
+
+  // No choice costs less than this, at the last price.
+  double proven() const { return network_.flow() * (1 - rounding_margin); }
+
+  // The cheapest choice at a price, unless it takes too long to find. Without `counts_costs` it is
+  // the one that holds least.
+  std::optional<Cut> cut(double price, bool counts_costs = true) {
+    std::vector<double> capacities = edges_.costs;
+    for (std::size_t edge = 0; edge < capacities.size(); ++edge) {
+      if (!counts_costs && capacities[edge] != FlowNetwork::unlimited) capacities[edge] = 0;
+      capacities[edge] += price * static_cast<double>(edges_.bytes[edge]);
+    }
+    network_.set_capacities(capacities);
+    if (!network_.maximize([&] { return network_.work() > work_limit_ || should_stop_(); })) {
+      return std::nullopt;
+    }
+    Cut result{.peak_bytes = pivot_bytes_};
+    for (std::size_t edge = 0; edge < capacities.size(); ++edge) {
+      const FlowEdge ends = edges_.ends[edge];
+      if (network_.is_on_sink_side(ends.from) || !network_.is_on_sink_side(ends.to)) continue;
+      result.cost += edges_.costs[edge];
+      result.peak_bytes += edges_.bytes[edge];
+    }
+    for (const int node : edges_.op_node) {
+      result.runs_again.push_back(node >= 0 && network_.is_on_sink_side(node));
+    }
+    return result;
+  }
+
+ private:
+  Edges edges_;
+  FlowNetwork network_;
+  Bytes pivot_bytes_;
+  std::int64_t work_limit_;
+  const std::function<bool()>& should_stop_;
+};
+
+}  // namespace
+
+PivotBound bound_at(const Problem& problem, OpId pivot, Bytes budget,
+                    const std::function<bool()>& should_stop) {
+  Cutter cutter(problem, pivot, should_stop);
+  std::optional<Cut> under = cutter.cut(1, false);
+  PivotBound bound{.pivot = pivot,
+                   .peak_bytes = cutter.pivot_bytes() + std::llround(cutter.proven() - 0.25)};
+  std::optional<Cut> over = cutter.cut(0);
+  if (!under || !over || under->peak_bytes > budget || over->peak_bytes <= budget) return bound;
+
+  // Each choice is a line over the price. Try the price at which the two best so far cross.
+  const auto room = static_cast<double>(budget - cutter.pivot_bytes());
+  for (int round = 0; round < max_prices; ++round) {
+    const double price =
+        (under->cost - over->cost) / static_cast<double>(over->peak_bytes - under->peak_bytes);
+    if (price <= 0) break;
+    const double reachable = over->cost + price * static_cast<double>(over->peak_bytes - budget);
+    std::optional<Cut> cut = cutter.cut(price);
+    bound.overhead = std::max(bound.overhead, cutter.proven() - price * room);
+    bound.price = price;
+    if (!cut || reachable - bound.overhead < close_enough) break;
+    (cut->peak_bytes > budget ? over : under) = std::move(cut);
+  }
+  bound.cuts = {std::move(*over), std::move(*under)};
+  return bound;
+}
+
+}  // namespace remate

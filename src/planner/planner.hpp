@@ -1,0 +1,45 @@
+// From a budget and options to a verified plan.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "planner/solvers.hpp"
+#include "remate/plan.hpp"
+
+namespace remate {
+
+// Throws InputError.
+void check_options(const PlanOptions& options);
+
+// Plans one graph for any number of budgets. The graph and the options must outlive it.
+class Planner {
+ public:
+  // Throws InputError for a bad graph or option. The first plan's time limit counts from here.
+  Planner(const Graph& graph, const PlanOptions& options);
+
+  Bytes plain_peak_bytes() const { return plain_peak_bytes_; }
+
+  // A budget in bytes. `min` takes a search, which no time limit cuts short.
+  Bytes resolve(const Budget& budget);
+
+  // Never costlier than a seed that fits. Throws BudgetError.
+  Plan plan(Bytes budget, std::vector<Steps> seeds = {});
+
+  void restart_clock() { workers_.restart(); }
+
+ private:
+  const Problem& problem();
+  const Plan& smallest();
+  Plan finish(Steps steps, Bytes budget, double overhead_bound) const;
+
+  const Graph& graph_;
+  const PlanOptions& options_;
+  const Solver& solver_;
+  Workers workers_;
+  Bytes plain_peak_bytes_ = 0;
+  std::optional<Problem> problem_;
+  std::optional<Plan> smallest_;
+};
+
+}  // namespace remate

@@ -1,0 +1,117 @@
+// The search and the bound against the simulator and against exhaustive search.
+#include <gtest/gtest.h>
+
+#include "bound/bound.hpp"
+#include "exhaustive.hpp"
+#include "graph/structure.hpp"
+#include "graphs.hpp"
+#include "schedule/simulate.hpp"
+#include "search/seeds.hpp"
+#include "search/walk.hpp"
+
+namespace remate {
+namespace {
+
+Simulation simulate_plain(const Graph& graph) {
+  return simulate(graph, plain_steps(graph));
+}
+
+TEST(Timeline, AgreesWithTheSimulatorAfterEveryMoveAndUndo) {
+  int kept = 0;
+  int with_repeats = 0;
+  for (int seed = 0; seed < 60; ++seed) {
+    // The largest have more buckets than regions.
+    const Graph graph = random_graph(seed % 20 == 0 ? 1200 : 5 + seed, seed);
+    const Simulation plain = simulate_plain(graph);
+    const Problem problem = make_problem(graph);
+    Walk walk(problem, plain_steps(graph), Objective(plain.peak_bytes / 2, {.start = 1}), seed);
+    Timeline& timeline = walk.timeline;
+    for (int move = 0; move < 800; ++move) {
+      const Steps before = timeline.steps();
+      Score score;
+      walk.objective.evaluate(timeline, score);
+      const bool moved = move % 4 == 0   ? recompute(walk, score, score.energy + 1)
+                         : move % 4 == 1 ? shift(walk, score)
+                         : move % 4 == 2 ? exchange(walk, score.energy)
+                                         : forget(walk);
+      walk.objective.evaluate(timeline, score);
+      if (moved && timeline.edits_are_legal() && walk.random.chance(0.7)) {
+        timeline.commit();
+        ++kept;
+      } else {
+        timeline.undo();
+        ASSERT_EQ(timeline.steps(), before);
+      }
+      if (move % 100 == 0) timeline.rebalance();
+      const Simulation expected = simulate(graph, timeline.steps());
+      ASSERT_EQ(timeline.peak_bytes(), expected.peak_bytes) << seed << ", move " << move;
+      ASSERT_NEAR((1 + timeline.overhead()) * plain.cost, expected.cost, 1e-6);
+      with_repeats += timeline.repeated_ops().empty() ? 0 : 1;
+    }
+  }
+  EXPECT_GT(kept, 5000);
+  EXPECT_GT(with_repeats, 5000);
+}
+
+TEST(Seeds, AreValidOnAnyGraph) {
+  int cuts = 0;
+  for (int seed = 0; seed < 400; ++seed) {
+    const Graph graph = random_graph(5 + seed / 3, seed);
+    const Problem problem = make_problem(graph);
+    const Steps order = tidy_order(problem);
+    const Bytes peak = simulate(graph, order).peak_bytes;
+    EXPECT_EQ(order.size(), graph.ops.size());
+    if (const auto steps = binomial_schedule(problem, order, peak, 1000)) {
+      EXPECT_LE(simulate(graph, *steps).peak_bytes, peak);
+    }
+    for (OpId pivot = 0; pivot < problem.op_count(); pivot += 3) {
+      for (const Cut& cut : bound_at(problem, pivot, peak * 3 / 4, [] { return false; }).cuts) {
+        EXPECT_NO_THROW(simulate(graph, follow_cut(problem, order, pivot, cut))) << seed;
+        ++cuts;
+      }
+    }
+  }
+  EXPECT_GT(cuts, 100);
+}
+
+TEST(Bound, IsNeverAboveTheOptimum) {
+  int positive = 0;
+  int impossible = 0;
+  for (int seed = 0; seed < 1500; ++seed) {
+    const Graph graph = random_graph(5 + seed % 5, seed);
+    const Simulation plain = simulate_plain(graph);
+    const Problem problem = make_problem(graph);
+    const PlanOptions options{.threads = 1};
+    Workers workers(options);
+    for (Bytes budget = plain.peak_bytes - 10; budget >= largest_op_memory(problem); budget -= 20) {
+      const Bound bound = prove_bound(problem, budget, workers);
+      const std::optional<double> optimum = optimal_cost(graph, budget, false);
+      impossible += bound.peak_bytes > budget ? 1 : 0;
+      if (!optimum) continue;
+      ASSERT_LE(bound.peak_bytes, budget) << seed;
+      ASSERT_LE((1 + bound.overhead) * plain.cost, *optimum) << seed << ", budget " << budget;
+      positive += bound.overhead > 0 ? 1 : 0;
+    }
+  }
+  EXPECT_GT(positive, 50);
+  EXPECT_GT(impossible, 50);
+}
+
+TEST(Search, FindsTheOptimumOfTinyGraphs) {
+  int with_repeats = 0;
+  for (int seed = 0; seed < 200; ++seed) {
+    const Graph graph = random_graph(5 + seed % 4, seed);
+    for (Bytes budget = simulate_plain(graph).peak_bytes - 10; budget > 0; budget -= 20) {
+      const std::optional<double> optimum = optimal_cost(graph, budget, true);
+      if (!optimum) break;
+      Plan found;
+      EXPECT_NO_THROW(found = plan(graph, {.bytes = budget})) << seed << ", budget " << budget;
+      EXPECT_EQ(found.cost, *optimum) << seed << ", budget " << budget;
+      with_repeats += found.overhead > 0 ? 1 : 0;
+    }
+  }
+  EXPECT_GT(with_repeats, 20);
+}
+
+}  // namespace
+}  // namespace remate
