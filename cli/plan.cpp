@@ -1,0 +1,60 @@
+// remate plan
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <chrono>
+#include <filesystem>
+
+#include "graph/formats.hpp"
+#include "graph/text.hpp"
+#include "planning.hpp"
+#include "report/table.hpp"
+
+namespace remate::cli {
+namespace {
+
+Plan make_plan(const Arguments& arguments) {
+  const auto start = std::chrono::steady_clock::now();
+  const std::optional<std::string> budget_text = arguments.text("budget");
+  if (!budget_text) throw InputError("--budget is missing; see 'remate plan --help'");
+  const Budget budget = parse_budget(*budget_text);
+  PlanOptions options = read_plan_options(arguments);
+  const Graph graph = load_graph(arguments.operands[0]);
+  if (options.time_limit) {  // it covers reading the graph too
+    const std::chrono::duration<double> spent = std::chrono::steady_clock::now() - start;
+    options.time_limit = std::max(*options.time_limit - spent.count(), 1e-9);
+  }
+  return plan(graph, budget, options);
+}
+
+void run(const Arguments& arguments) {
+  const std::optional<std::string> output = arguments.text("output");
+  std::error_code no_such_file;
+  if (output && std::filesystem::equivalent(*output, arguments.operands[0], no_such_file)) {
+    throw InputError(fmt::format("--output {} would replace the graph", quote(*output)));
+  }
+  const Plan result = make_plan(arguments);
+  if (output && *output != "-") save_plan(result, *output);
+  if (arguments.has("json") || output == "-") return fmt::print("{}", to_json(result));
+  fmt::print("{}\n", plan_table(result));
+  if (result.overhead > 0) {
+    fmt::print("The slowdown is {:.2f}%, and no plan within this budget has less than {:.2f}%.\n",
+               100 * result.overhead, 100 * result.overhead_bound);
+  }
+}
+
+}  // namespace
+
+Command plan_command() {
+  return {.name = "plan",
+          .summary = "Choose what to free and recompute, so that a step fits a memory budget",
+          .operands = {"GRAPH"},
+          .options = with_planning_options(
+              {{"budget", "B", "required: 8e9, 8GiB, 50% of the plain peak, or min", 'b'},
+               {"output", "PLAN", "save the plan to this file", 'o'},
+               json_option()}),
+          .example = "remate plan graph.json --budget 50% --output plan.json",
+          .run = run};
+}
+
+}  // namespace remate::cli
