@@ -106,7 +106,7 @@ def run_folder(bench: Bench, folder: Path) -> None:
 
 
 def write_chain(path: Path, layers: int, *, uneven: bool) -> Path:
-    """Layers and their backward pass. Written op by op: this process's memory counts as a child's."""
+    """Layers and their backward pass, op by op: our own memory counts toward a child's."""
     sizes = [1000 * (1 + i * 37 % 101 * uneven) for i in range(layers + 1)]
     sizes += reversed(sizes[:-1])
     with path.open("w") as file:

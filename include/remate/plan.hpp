@@ -36,7 +36,7 @@ struct Progress {
 
 struct PlanOptions {
   std::string solver = "auto";
-  std::optional<double> time_limit;  // seconds; it only cuts the search short
+  std::optional<double> time_limit;  // seconds; once a plan fits, it cuts the search short
   int threads = 0;                   // 0: all cores
   std::uint64_t seed = 0;
   // Called on the caller's thread, several times a second. Throw from it to stop planning.

@@ -15,7 +15,8 @@ Bound prove_bound(const Problem& problem, Bytes budget, Workers& workers) {
   Bound bound{.peak_bytes = largest_op_memory(problem)};
   if (bound.peak_bytes > budget || problem.ops.empty()) return bound;
 
-  const int count = std::clamp<int>(20'000 / problem.op_count(), 2, 32);
+  // The first pivots are nearly always the best, so a large graph can do with few.
+  const int count = std::clamp(20'000 / problem.op_count(), 2, 32);
   std::vector<OpId> pivots;
   workers.run(1, [&](int) { pivots = choose_pivots(problem, budget, count); });
   bound.pivots.resize(pivots.size());

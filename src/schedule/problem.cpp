@@ -122,4 +122,31 @@ Bytes largest_op_memory(const Problem& problem) {
   return bytes;
 }
 
+std::vector<Bytes> memory_by_step(const Problem& problem, std::span<const OpId> steps) {
+  // From the end, where a copy's last read comes first.
+  std::vector<bool> held;
+  Bytes level = problem.resident_bytes;
+  for (const Problem::Tensor& tensor : problem.tensors) {
+    held.push_back(tensor.is_output);
+    if (tensor.is_output) level += tensor.bytes;
+  }
+  std::vector<Bytes> memory(steps.size());
+  for (std::size_t step = steps.size(); step-- > 0;) {
+    const Problem::Op& op = problem.ops[steps[step]];
+    for (const TensorId output : op.outputs) {
+      if (held[output]) level -= problem.tensors[output].bytes;
+      held[output] = false;
+    }
+    Bytes own = op.output_bytes + op.workspace;
+    for (const Input& input : op.inputs) {
+      if (held[input.tensor]) continue;
+      held[input.tensor] = true;
+      level += problem.tensors[input.tensor].bytes;
+      own -= input.reused;
+    }
+    memory[step] = level + own;
+  }
+  return memory;
+}
+
 }  // namespace remate

@@ -68,4 +68,7 @@ Bytes least_memory(const Problem& problem, OpId op);
 // The memory of the op that needs most: no plan has a lower peak.
 Bytes largest_op_memory(const Problem& problem);
 
+// The memory at each step of a valid schedule, resident tensors included.
+std::vector<Bytes> memory_by_step(const Problem& problem, std::span<const OpId> steps);
+
 }  // namespace remate

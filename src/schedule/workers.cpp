@@ -1,7 +1,6 @@
 #include "schedule/workers.hpp"
 
 #include <algorithm>
-#include <cmath>
 #include <future>
 #include <thread>
 #include <vector>
@@ -50,7 +49,7 @@ double Workers::share_of_time_used() const {
          *options_.time_limit;
 }
 
-void Workers::report_overhead(double overhead) {
+void Workers::report_plan(double overhead) {
   double best = best_overhead_;
   while (overhead < best && !best_overhead_.compare_exchange_weak(best, overhead)) {
   }
@@ -70,7 +69,7 @@ void Workers::restart() {
 void Workers::report_progress() {
   if (options_.on_progress) {
     Progress progress{.fraction = std::min(1.0, done_.load())};
-    if (const double best = best_overhead_; std::isfinite(best)) progress.best_overhead = best;
+    if (has_plan()) progress.best_overhead = best_overhead_;
     options_.on_progress(progress);
   }
   next_report_ = Clock::now() + report_interval;

@@ -37,7 +37,10 @@ class Workers {
 
   // Adds to the share of the work that is done.
   void advance(double share) { done_ += share * phase_share_; }
-  void report_overhead(double overhead);
+
+  // Notes a plan that fits the budget. The time limit ends no search before there is one.
+  void report_plan(double overhead);
+  bool has_plan() const { return best_overhead_ < std::numeric_limits<double>::infinity(); }
 
  private:
   using Clock = std::chrono::steady_clock;

@@ -4,7 +4,6 @@
 #include <numeric>
 
 #include "search/seeds.hpp"
-#include "search/timeline.hpp"
 
 namespace remate {
 namespace {
@@ -33,22 +32,9 @@ struct Links {
   std::vector<int> link_of;  // for each op, or -1
 };
 
-int peak_position(const Problem& problem, const Steps& order) {
-  Timeline timeline(problem, order);
-  const Bytes peak = timeline.peak_bytes() - problem.resident_bytes;
-  Stretch total;
-  int region = 0;
-  for (const Stretch& next : timeline.profile().regions()) {
-    total = total.then(next);
-    if (total.peak >= peak) break;
-    ++region;
-  }
-  const OpId op = timeline.op(timeline.run_near(timeline.peak_place(region), 0));
-  return static_cast<int>(std::ranges::find(order, op) - order.begin());
-}
-
 Links find_links(const Problem& problem, const Steps& order) {
-  const int end = peak_position(problem, order);
+  const std::vector<Bytes> memory = memory_by_step(problem, order);
+  const int end = static_cast<int>(std::ranges::max_element(memory) - memory.begin());
   std::vector<int> position(order.size());
   for (int at = 0; at < std::ssize(order); ++at) position[order[at]] = at;
   std::vector<Bytes> passed(end + 1);
@@ -155,7 +141,7 @@ std::optional<Steps> binomial_schedule(const Problem& problem, const Steps& orde
   for (int low = 1, high = static_cast<int>(links.starts.size()); low <= high;) {
     const int snapshots = (low + high) / 2;
     std::optional<Steps> steps = Reversal(problem, order, links, snapshots).run(step_limit);
-    if (steps && Timeline(problem, *steps).peak_bytes() > budget) {
+    if (steps && std::ranges::max(memory_by_step(problem, *steps)) > budget) {
       high = snapshots - 1;
       continue;
     }

@@ -8,6 +8,7 @@ bool forget(Walk& walk) {
   if (timeline.repeated_ops().empty()) return false;
   const std::vector<RunId>& runs = timeline.runs_of(walk.random.pick(timeline.repeated_ops()));
   const RunId run = runs[1 + walk.random.below(runs.size() - 1)];
+  walk.last_edit = timeline.place(run);
   suspect_sources(walk, run);
   timeline.erase(run);
   prune(walk);

@@ -6,10 +6,18 @@ namespace {
 // Even an op that costs nothing is not repeated for nothing. In shares of a mean op's cost.
 constexpr double step_cost = 1e-3;
 
+// As multiples of the first price.
+constexpr double lowest_price = 0.1;
+constexpr double highest_price = 1e12;
+constexpr double price_step = 1.05;
+
+// On mean memory, so that moves that change neither cost nor peak do not drift to holding more.
+constexpr double holding_price = 0.02;
+
 }  // namespace
 
-Objective::Objective(Bytes target, const Prices& prices) : target_(target), limits_(prices) {
-  prices_.fill(prices.start);
+Objective::Objective(Bytes target, double price) : target_(target), first_price_(price) {
+  prices_.fill(price);
 }
 
 void Objective::evaluate(Timeline& timeline, Score& score) const {
@@ -34,7 +42,8 @@ void Objective::evaluate(Timeline& timeline, Score& score) const {
   score.peak_region = highest_region;
   score.excess_count = count;
   score.penalty = penalty;
-  score.energy = timeline.overhead() + penalty + limits_.holding * profile.mean_level() +
+  score.energy = timeline.overhead() + penalty +
+                 holding_price * first_price_ * profile.mean_level() +
                  step_cost * timeline.size() / timeline.problem().op_count();
   timeline.add_work(2 + static_cast<int>(regions.size()) / 12);
 }
@@ -57,10 +66,10 @@ Place Objective::hot_place(Timeline& timeline, const Score& score, Random& rando
 void Objective::adapt(const Score& score) {
   for (const Score::Excess& excess : std::span(score.excesses).first(score.excess_count)) {
     double& price = prices_[excess.region];
-    price = std::min(price * 1.05, limits_.highest);
+    price = std::min(price * price_step, highest_price * first_price_);
   }
   if (score.excess_count > 0) return;
-  for (double& price : prices_) price = std::max(price * 0.95, limits_.lowest);
+  for (double& price : prices_) price = std::max(price / price_step, lowest_price * first_price_);
 }
 
 }  // namespace remate

@@ -8,14 +8,6 @@
 
 namespace remate {
 
-// Prices are in shares of the plain cost for each byte.
-struct Prices {
-  double start = 0;
-  double lowest = 0;
-  double highest = 0;
-  double holding = 0;  // on mean memory: it steers moves that change neither cost nor peak
-};
-
 // A timeline as the objective sees it.
 struct Score {
   struct Excess {
@@ -33,9 +25,9 @@ struct Score {
 
 class Objective {
  public:
-  Objective(Bytes target, const Prices& prices);
+  // The price is a first guess at what a byte is worth, as a share of the plain cost.
+  Objective(Bytes target, double price);
 
-  Bytes target() const { return target_; }
   void set_target(Bytes target) { target_ = target; }
 
   void evaluate(Timeline& timeline, Score& score) const;
@@ -52,7 +44,7 @@ class Objective {
 
  private:
   Bytes target_;
-  Prices limits_;
+  double first_price_;
   std::array<double, PeakTree::max_regions> prices_;
 };
 

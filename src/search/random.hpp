@@ -29,6 +29,9 @@ class Random {
     return low + below(low);
   }
 
+  // The same on either side of zero.
+  int signed_scale(unsigned limit) { return chance(0.5) ? scale(limit) - 1 : -scale(limit); }
+
   template <typename Items>
   auto pick(const Items& items) {
     return items[below(std::size(items))];

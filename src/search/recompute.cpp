@@ -8,6 +8,11 @@
 namespace remate {
 namespace {
 
+// Typical limits: each move draws its own, so that most are quick and a few go far.
+constexpr int longest_chain = 64;
+constexpr int longest_blind_chain = 8;
+constexpr int most_candidates = 4;
+
 Place end_of(const Timeline& timeline, const Idle& idle) {
   const std::vector<Use>& uses = timeline.uses_of(idle.tensor);
   return idle.next < std::ssize(uses) ? timeline.place(uses[idle.next].run) : timeline.end();
@@ -21,6 +26,21 @@ bool can_repeat(const Timeline& timeline, OpId id, Place at) {
   });
 }
 
+// As late as can be, but now and then earlier: the chain itself takes memory while it runs.
+Place choose_place(Walk& walk, const Idle& idle, Place hot) {
+  const Timeline& timeline = walk.timeline;
+  const Problem& problem = timeline.problem();
+  Place place = end_of(timeline, idle);
+  const auto consider = [&](RunId run) {
+    if (timeline.place(run) > hot) place = std::min(place, timeline.place(run));
+  };
+  for (const Precedence rule : problem.ops[problem.tensors[idle.tensor].producer].later) {
+    if (rule.kind == Precedence::Kind::every_run) consider(timeline.runs_of(rule.op).front());
+  }
+  if (walk.random.chance(0.15)) consider(timeline.run_near(place, -walk.random.scale(16)));
+  return place;
+}
+
 // Grows a chain back from an idle tensor, and keeps the length at which it gains most.
 class ChainBuilder {
  public:
@@ -30,13 +50,14 @@ class ChainBuilder {
         problem_(timeline_.problem()),
         now_(now),
         hot_(hot),
-        at_(end_of(timeline_, idle)),
+        at_(choose_place(walk, idle, hot)),
+        producer_(problem_.tensors[idle.tensor].producer),
         chain_(walk.chain) {
     const PeakTree& profile = timeline_.profile();
     const Use& last = timeline_.uses_of(idle.tensor)[idle.next - 1];
     first_region_ = profile.region_of(Timeline::bucket_of(timeline_.place(last.run)));
     last_region_ = profile.region_of(Timeline::bucket_of(at_));
-    chain_.idle = idle;
+    chain_.place = at_;
     chain_.ops.clear();
     chain_.takes_later_runs = walk.random.chance(0.7);
     chain_.estimate = std::numeric_limits<double>::infinity();
@@ -47,12 +68,11 @@ class ChainBuilder {
 
   // Leaves the result in walk.chain, if its estimate is below `limit`.
   bool build(double limit) {
-    const OpId producer = problem_.tensors[chain_.idle.tensor].producer;
-    if (!can_repeat(timeline_, producer, at_)) return false;
-    add(producer);
+    if (!can_repeat(timeline_, producer_, at_)) return false;
+    add(producer_);
     const double most = relief(freed_);
     std::size_t best_length = 0;
-    for (int room = 2 * walk_.random.scale(64); cost_ - most < limit; --room) {
+    for (int room = 2 * walk_.random.scale(longest_chain); cost_ - most < limit; --room) {
       const double estimate = cost_ - relief(freed_ - held_);
       if (estimate < limit) {
         limit = chain_.estimate = estimate;
@@ -62,6 +82,14 @@ class ChainBuilder {
     }
     chain_.ops.resize(best_length);
     return best_length > 0;
+  }
+
+  // Leaves a chain of any length in walk.chain.
+  bool build_blindly() {
+    if (!can_repeat(timeline_, producer_, at_)) return false;
+    add(producer_);
+    for (int room = walk_.random.scale(longest_blind_chain) - 1; room > 0 && extend();) --room;
+    return true;
   }
 
  private:
@@ -128,6 +156,7 @@ class ChainBuilder {
   const Score& now_;
   Place hot_;
   Place at_;
+  OpId producer_;
   Chain& chain_;
   int first_region_ = 0;
   int last_region_ = 0;
@@ -139,7 +168,8 @@ class ChainBuilder {
 void insert_chain(Walk& walk, Chain& chain) {
   Timeline& timeline = walk.timeline;
   std::ranges::sort(chain.ops);
-  Place at = end_of(timeline, chain.idle);
+  Place at = chain.place;
+  walk.last_edit = at;
   walk.group.clear();
   for (const OpId op : chain.ops) walk.group.push_back(timeline.insert(op, at++));
   for (const RunId run : walk.group) {
@@ -159,7 +189,7 @@ bool recompute(Walk& walk, const Score& now, double ceiling) {
   const Place hot = walk.objective.hot_place(walk.timeline, now, walk.random);
   double limit = ceiling - now.energy;
   bool found = false;
-  for (int tries = walk.random.scale(4); tries > 0; --tries) {
+  for (int tries = walk.random.scale(most_candidates); tries > 0; --tries) {
     const std::optional<Idle> idle = find_idle(walk, hot);
     if (!idle || !ChainBuilder(walk, now, hot, *idle).build(limit)) continue;
     limit = walk.chain.estimate;
@@ -168,6 +198,14 @@ bool recompute(Walk& walk, const Score& now, double ceiling) {
   }
   if (found) insert_chain(walk, walk.best_chain);
   return found;
+}
+
+bool recompute_blindly(Walk& walk, const Score& now) {
+  const Place hot = walk.objective.hot_place(walk.timeline, now, walk.random);
+  const std::optional<Idle> idle = find_idle(walk, hot);
+  if (!idle || !ChainBuilder(walk, now, hot, *idle).build_blindly()) return false;
+  insert_chain(walk, walk.chain);
+  return true;
 }
 
 }  // namespace remate

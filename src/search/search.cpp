@@ -1,18 +1,31 @@
 #include "search/search.hpp"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 
+#include "search/anneal.hpp"
 #include "search/random.hpp"
 #include "search/seeds.hpp"
 
 namespace remate {
 namespace {
 
-// Where a search starts, and the scale of its prices and temperatures.
+// One walk for each, whatever the number of threads. Temperatures are in units of what a typical
+// tensor is worth. No single one suits every graph: these are where the first round starts.
+constexpr std::array first_temperatures{0.03, 0.27, 0.09, 0.8};
+constexpr double final_temperature = 0.005;
+constexpr double cooling_per_round = 0.5;
+
+// A binomial schedule may be this many times as long as a walk may make one, if a budget needs it.
+constexpr int long_seed_factor = 4;
+
+// Where a search starts.
 struct Outset {
   std::vector<Candidate> seeds;
-  double price = 0;
+  double price = 0;  // what a byte is thought to be worth
+  std::int64_t work = 0;
+  std::uint64_t random_seed = 0;
 };
 
 double mean_price(const Problem& problem) {
@@ -33,50 +46,70 @@ double typical_bytes(const Problem& problem) {
   return std::exp(weighted / total);
 }
 
-std::int64_t total_work(const Problem& problem) {
+// About a second of one core for most graphs: little more is gained after that.
+std::int64_t usual_work(const Problem& problem) {
   const std::int64_t ops = problem.op_count();
-  const std::int64_t usual = 24'000'000 + std::min<std::int64_t>(900 * ops, 16'000'000) + 100 * ops;
-  return std::min(usual, 10'000 * ops * ops);
+  const std::int64_t for_size = std::min<std::int64_t>(700 * ops, 12'000'000) + 100 * ops;
+  return std::min(20'000'000 + for_size, 20'000 * ops * ops);
 }
 
-void add_cut_seeds(const Problem& problem, const Steps& order, const PivotBound& pivot,
-                   std::vector<Candidate>& seeds) {
+void add_seeds(const Problem& problem, const Steps& order, Bytes budget, const Bound& bound,
+               int most_steps, std::vector<Candidate>& seeds) {
+  const PivotBound& pivot = bound.pivots.front();
   for (const Cut& cut : pivot.cuts) {
     seeds.push_back(measure(problem, follow_cut(problem, order, pivot.pivot, cut)));
   }
+  if (std::optional<Steps> steps = binomial_schedule(problem, order, budget, most_steps)) {
+    seeds.push_back(measure(problem, std::move(*steps)));
+  }
 }
 
-// Rounds of walks side by side, each round cooler than the last.
-Candidate improve(const Problem& problem, const Goal& goal, Outset outset,
-                  std::uint64_t random_seed, Workers& workers) {
+// The two most promising seeds share the walks. A cheap one a little over the budget is promising.
+std::vector<Candidate> choose_starts(const Goal& goal, Outset& outset) {
+  std::ranges::stable_sort(outset.seeds, {}, [&](const Candidate& seed) {
+    if (goal.fits(seed.peak_bytes)) return goal.rank(seed);
+    const Bytes excess = seed.peak_bytes - goal.budget.value_or(0);
+    return seed.overhead + 2 * outset.price * static_cast<double>(excess);
+  });
+  std::vector<Candidate> starts;
+  for (std::size_t walk = 0; walk < first_temperatures.size(); ++walk) {
+    starts.push_back(outset.seeds[std::min(walk / 2, outset.seeds.size() - 1)]);
+  }
+  return starts;
+}
+
+// Rounds of walks side by side. After each, they take up the best schedule so far.
+Candidate improve(const Problem& problem, const Goal& goal, Outset outset, Workers& workers) {
   const auto rank = [&](const Candidate& candidate) { return goal.rank(candidate); };
   Candidate best = std::ranges::min(outset.seeds, {}, rank);
-  std::ranges::stable_sort(outset.seeds, {}, [&](const Candidate& seed) {
-    if (!goal.budget) return goal.rank(seed);
-    return seed.overhead + 2 * outset.price * std::max<Bytes>(0, seed.peak_bytes - *goal.budget);
-  });
-  const int lane_count = 2;
-  const int rounds = 4;
-  const double heat = std::max(outset.price, 0.1 * mean_price(problem)) * typical_bytes(problem);
-  Random random(random_seed);
-  std::vector<Candidate> lanes;
-  for (int lane = 0; lane < lane_count; ++lane)
-    lanes.push_back(outset.seeds[lane % std::min<int>(2, outset.seeds.size())]);
+  if (goal.budget && goal.fits(best.peak_bytes)) workers.report_plan(best.overhead);
+  std::vector<Candidate> walks = choose_starts(goal, outset);
+  const int walk_count = static_cast<int>(walks.size());
+  // A walk takes time to set up, so large graphs get fewer rounds.
+  const int rounds = std::clamp(100'000 / problem.op_count(), 2, 4);
+  const double worth = std::max(outset.price, mean_price(problem) / 10) * typical_bytes(problem);
+  Random random(outset.random_seed);
   for (int round = 0; round < rounds && !goal.is_met(best); ++round) {
     const std::uint64_t round_seed = random.bits();
-    workers.run(lane_count, [&](int lane) {
-      const Annealing annealing{.seed = round_seed + lane,
-                                .work = total_work(problem) / lane_count / rounds,
+    workers.run(walk_count, [&](int walk) {
+      const double temperature = first_temperatures[walk] * std::pow(cooling_per_round, round);
+      const Annealing annealing{.seed = round_seed + walk,
+                                .work = outset.work / walk_count / rounds,
                                 .price = outset.price,
-                                .first_temperature = heat * 0.2 * std::pow(0.5, round),
-                                .last_temperature = heat * 0.005,
-                                .progress_share = 1.0 / lane_count / rounds,
+                                .first_temperature = worth * temperature,
+                                .last_temperature = worth * final_temperature,
+                                .progress_share = 1.0 / walk_count / rounds,
                                 .time_share = (round + 1.0) / rounds};
-      lanes[lane] = anneal(problem, lanes[lane], goal, annealing, workers);
+      walks[walk] = anneal(problem, walks[walk], goal, annealing, workers);
     });
-    lanes.push_back(std::move(best));
-    best = std::ranges::min(lanes, {}, rank);
-    lanes.assign(lane_count, best);
+    for (const Candidate& walk : walks) {
+      if (rank(walk) < rank(best)) best = walk;
+    }
+    for (Candidate& walk : walks) {
+      const bool may_yet_win = !goal.fits(walk.peak_bytes) && goal.fits(best.peak_bytes) &&
+                               walk.overhead < best.overhead;
+      if (!may_yet_win) walk = best;
+    }
   }
   return best;
 }
@@ -85,41 +118,39 @@ Candidate improve(const Problem& problem, const Goal& goal, Outset outset,
 
 Candidate search(const Problem& problem, Bytes budget, const Bound& bound,
                  const std::vector<Steps>& seeds, std::uint64_t random_seed, Workers& workers) {
-  const Goal goal{.budget = budget, .overhead_bound = bound.overhead};
-  const PivotBound& pivot = bound.pivots.front();
-  Outset outset{.price = pivot.price > 0 ? pivot.price : mean_price(problem)};
+  const double price = bound.pivots.front().price;
+  Outset outset{.price = price > 0 ? price : mean_price(problem),
+                .work = usual_work(problem),
+                .random_seed = random_seed};
   workers.run(1, [&](int) {
     const Steps order = tidy_order(problem);
     outset.seeds.push_back(measure(problem, order));
     if (outset.seeds.front().peak_bytes <= budget) return;
     for (const Steps& steps : seeds) outset.seeds.push_back(measure(problem, steps));
-    add_cut_seeds(problem, order, pivot, outset.seeds);
-    if (auto steps = binomial_schedule(problem, order, budget, goal.step_limit(problem))) {
-      outset.seeds.push_back(measure(problem, std::move(*steps)));
-    }
+    add_seeds(problem, order, budget, bound, long_seed_factor * step_limit(problem), outset.seeds);
   });
-  return improve(problem, goal, std::move(outset), random_seed, workers);
+  const Goal goal{.budget = budget, .overhead_bound = bound.overhead};
+  return improve(problem, goal, std::move(outset), workers);
 }
 
 Candidate search_smallest(const Problem& timed, Workers& workers) {
   const Problem problem = with_structural_costs(timed);
   const Goal goal{.peak_bound = largest_op_memory(problem)};
-  Outset outset{.price = 4 * mean_price(problem)};
+  Outset outset{.price = 4 * mean_price(problem), .work = 2 * usual_work(problem)};
   Steps order;
   workers.run(1, [&](int) { order = tidy_order(problem); });
   outset.seeds.push_back(measure(problem, order));
-  const Bytes range = outset.seeds.front().peak_bytes - goal.peak_bound;
-  for (const int part : {3, 10, 30}) {
-    const Bytes budget = goal.peak_bound + range / part;
+  // Seeds for ever tighter budgets, as long as that lowers the peak by a tenth.
+  for (Bytes peak = outset.seeds.front().peak_bytes, needed = peak + 1; peak < needed;) {
+    const Bytes budget = goal.peak_bound + (peak - goal.peak_bound) / 3;
     const Bound bound = prove_bound(problem, budget, workers);
     workers.run(1, [&](int) {
-      add_cut_seeds(problem, order, bound.pivots.front(), outset.seeds);
-      if (auto steps = binomial_schedule(problem, order, budget, goal.step_limit(problem))) {
-        outset.seeds.push_back(measure(problem, std::move(*steps)));
-      }
+      add_seeds(problem, order, budget, bound, step_limit(problem), outset.seeds);
     });
+    needed = peak - peak / 10;
+    peak = std::ranges::min(outset.seeds, {}, &Candidate::peak_bytes).peak_bytes;
   }
-  return improve(problem, goal, std::move(outset), 0, workers);
+  return improve(problem, goal, std::move(outset), workers);
 }
 
 }  // namespace remate

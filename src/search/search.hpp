@@ -7,7 +7,7 @@
 #include "bound/bound.hpp"
 #include "schedule/problem.hpp"
 #include "schedule/workers.hpp"
-#include "search/anneal.hpp"
+#include "search/goal.hpp"
 
 namespace remate {
 

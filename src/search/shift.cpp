@@ -7,6 +7,13 @@
 namespace remate {
 namespace {
 
+// Typical limits, in runs: each move draws its own, so that most are quick and a few go far.
+constexpr int largest_group = 16;
+constexpr int longest_shift = 64;
+constexpr int furthest_from_hot_place = 128;
+
+constexpr std::size_t largest_tail = 48;
+
 class Shifter {
  public:
   Shifter(Walk& walk, RunId run, Place to)
@@ -15,10 +22,25 @@ class Shifter {
         to_(to),
         later_(to > timeline_.place(run)),
         takes_company_(walk.random.chance(0.5)),
-        limit_(2 * static_cast<std::size_t>(walk.random.scale(16))) {
+        limit_(2 * static_cast<std::size_t>(walk.random.scale(largest_group))) {
     walk.group.clear();
     walk.marked_runs.clear();
     join(run);
+  }
+
+  // Takes all that follows from the tensor's next reads, such as a gradient's whole update.
+  bool add_descendants(const Idle& idle) {
+    limit_ = largest_tail;
+    join_readers(idle.tensor, idle.next);
+    for (std::size_t at = 0; at < walk_.group.size(); ++at) {
+      if (!has_room()) return false;
+      const RunId run = walk_.group[at];
+      for (const TensorId output : timeline_.problem().ops[timeline_.op(run)].outputs) {
+        join_readers(output, timeline_.next_use(output, timeline_.place(run)) + 1);
+      }
+    }
+    takes_company_ = false;
+    return true;
   }
 
   bool apply() {
@@ -37,6 +59,7 @@ class Shifter {
       timeline_.move(run, to_);
       to_ = timeline_.place(run) + 1;
     }
+    walk_.last_edit = to_;
     prune(walk_);
     return true;
   }
@@ -49,14 +72,17 @@ class Shifter {
     if (is_passed(run) && walk_.marked_runs.insert(run)) walk_.group.push_back(run);
   }
 
+  void join_readers(TensorId tensor, int from) {
+    for (const Use& use : std::span(timeline_.uses_of(tensor)).subspan(from)) {
+      if (use.writes || !is_passed(use.run)) return;
+      join(use.run);
+    }
+  }
+
   void gather_going_later(RunId run) {
     const Problem::Op& op = timeline_.problem().ops[timeline_.op(run)];
     for (const TensorId output : op.outputs) {
-      const std::vector<Use>& uses = timeline_.uses_of(output);
-      int at = timeline_.next_use(output, timeline_.place(run)) + 1;
-      for (; at < std::ssize(uses) && !uses[at].writes && is_passed(uses[at].run); ++at) {
-        join(uses[at].run);
-      }
+      join_readers(output, timeline_.next_use(output, timeline_.place(run)) + 1);
     }
     const bool first = run == timeline_.runs_of(timeline_.op(run)).front();
     for (const Precedence rule : op.later) {
@@ -123,8 +149,9 @@ bool close_gap(Walk& walk, Place hot) {
     const Place end = read_again ? timeline.place(uses[idle->next].run) : timeline.end();
     return shift_to(walk, before, all_the_way ? end : std::min(hot + 1, timeline.end()));
   }
-  return read_again &&
-         shift_to(walk, uses[idle->next].run, all_the_way ? timeline.place(before) + 1 : hot);
+  if (!read_again) return false;
+  Shifter shifter(walk, uses[idle->next].run, all_the_way ? timeline.place(before) + 1 : hot);
+  return (walk.random.chance(0.7) || shifter.add_descendants(*idle)) && shifter.apply();
 }
 
 // Moves a run next to the use of one of its tensors that comes before or after it.
@@ -144,10 +171,6 @@ bool join_neighbour(Walk& walk, RunId run) {
   return shift_to(walk, run, timeline.place(uses[at + 1].run) + (input ? 1 : 0));
 }
 
-int signed_distance(Random& random, int limit) {
-  return random.chance(0.5) ? random.scale(limit) - 1 : -random.scale(limit);
-}
-
 }  // namespace
 
 bool shift(Walk& walk, const Score& now) {
@@ -158,9 +181,10 @@ bool shift(Walk& walk, const Score& now) {
   const RunId run =
       random.chance(0.3)
           ? random.pick(timeline.runs_of(random.below(timeline.problem().op_count())))
-          : timeline.run_near(hot, signed_distance(random, std::min(timeline.size(), 128)));
+          : timeline.run_near(
+                hot, random.signed_scale(std::min(timeline.size(), furthest_from_hot_place)));
   if (random.chance(0.5)) return join_neighbour(walk, run);
-  const int distance = signed_distance(random, std::min(timeline.size(), 64));
+  const int distance = random.signed_scale(std::min(timeline.size(), longest_shift));
   const RunId passed = timeline.run_near(timeline.place(run), distance + (distance < 0 ? 0 : 1));
   return shift_to(walk, run, timeline.place(passed) + (distance < 0 ? 0 : 1));
 }

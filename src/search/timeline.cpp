@@ -68,12 +68,6 @@ const PeakTree& Timeline::profile() {
   return tree_;
 }
 
-Bytes Timeline::peak_bytes() {
-  Stretch total{.peak = 0};
-  for (const Stretch& region : profile().regions()) total = total.then(region);
-  return problem_->resident_bytes + total.peak;
-}
-
 Place Timeline::peak_place(int region) {
   const int bucket = profile().peak_leaf(region);
   Place found = make_place(bucket, 0);
@@ -255,6 +249,7 @@ void Timeline::renumber(int bucket, int from) {
     runs_[runs[index]].place = make_place(bucket, index);
   }
   mark_stale(bucket);
+  work_ += (std::ssize(runs) - from) / steps_per_bucket;
 }
 
 void Timeline::mark_stale(int bucket) {

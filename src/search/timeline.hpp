@@ -10,6 +10,7 @@
 // that break the graph's rules: `edits_are_legal` judges the result, and `undo` takes it back.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <span>
 #include <vector>
@@ -63,7 +64,6 @@ class Timeline {
   RunId run_near(Place from, int distance) const;
 
   const PeakTree& profile();
-  Bytes peak_bytes();
   Place peak_place(int region);
 
   RunId insert(OpId op, Place before);

@@ -37,10 +37,10 @@ bool can_go(const Timeline& timeline, RunId run) {
 
 }  // namespace
 
-Walk::Walk(const Problem& problem, std::span<const OpId> steps, const Objective& goal,
+Walk::Walk(const Problem& problem, std::span<const OpId> steps, const Objective& start,
            std::uint64_t seed)
     : timeline(problem, steps),
-      objective(goal),
+      objective(start),
       random(seed),
       tensor_lottery(make_lottery(problem)) {}
 
@@ -56,12 +56,15 @@ std::optional<Idle> idle_at(const Timeline& timeline, TensorId tensor, Place pla
 std::optional<Idle> find_idle(Walk& walk, Place place) {
   Timeline& timeline = walk.timeline;
   if (walk.tensor_lottery.empty()) return std::nullopt;
-  const bool nearby = walk.random.chance(0.3);
+  const bool near_edit = walk.last_edit && walk.random.chance(0.5);
+  const bool nearby = near_edit || walk.random.chance(0.3);
   for (int attempt = 0; attempt < 16; ++attempt) {
     timeline.add_work(1);
     TensorId tensor = walk.random.pick(walk.tensor_lottery);
     if (nearby) {
-      const RunId reader = timeline.run_near(place, walk.random.scale(256));
+      const RunId reader = near_edit
+                               ? timeline.run_near(*walk.last_edit, walk.random.signed_scale(32))
+                               : timeline.run_near(place, walk.random.scale(256));
       const std::vector<Input>& inputs = timeline.problem().ops[timeline.op(reader)].inputs;
       if (!inputs.empty()) tensor = walk.random.pick(inputs).tensor;
     }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "search/objective.hpp"
@@ -36,20 +37,22 @@ struct Idle {
 
 // Ops to run again so that an idle copy can be freed.
 struct Chain {
-  Idle idle;
+  Place place = 0;
   std::vector<OpId> ops;
   bool takes_later_runs = false;  // it replaces each op's next repeat
   double estimate = 0;            // of the change in energy
 };
 
 struct Walk {
-  Walk(const Problem& problem, std::span<const OpId> steps, const Objective& goal,
+  Walk(const Problem& problem, std::span<const OpId> steps, const Objective& start,
        std::uint64_t seed);
 
   Timeline timeline;
   Objective objective;
   Random random;
   std::vector<TensorId> tensor_lottery;  // larger tensors hold more tickets
+
+  std::optional<Place> last_edit;  // within a move of several edits
 
   // Scratch space, so that moves do not allocate.
   Marks marked_ops;
@@ -80,11 +83,14 @@ void prune(Walk& walk);
 // Frees an idle tensor and makes it again before its next read, with the ancestors that it needs.
 bool recompute(Walk& walk, const Score& now, double ceiling);
 
+// The same, whether or not it seems to gain.
+bool recompute_blindly(Walk& walk, const Score& now);
+
 // Drops a repeat, and whatever then goes unread.
 bool forget(Walk& walk);
 
-// Forgets, then recomputes something else where memory has become short.
-bool exchange(Walk& walk, double ceiling);
+// Makes one of the other moves, then recomputes or shifts where memory is short.
+bool exchange(Walk& walk, const Score& now, double ceiling);
 
 // Moves a run, with the runs that must or should go along.
 bool shift(Walk& walk, const Score& now);

@@ -24,7 +24,7 @@ TEST(Timeline, AgreesWithTheSimulatorAfterEveryMoveAndUndo) {
     const Graph graph = random_graph(seed % 20 == 0 ? 1200 : 5 + seed, seed);
     const Simulation plain = simulate_plain(graph);
     const Problem problem = make_problem(graph);
-    Walk walk(problem, plain_steps(graph), Objective(plain.peak_bytes / 2, {.start = 1}), seed);
+    Walk walk(problem, plain_steps(graph), Objective(plain.peak_bytes / 2, 1), seed);
     Timeline& timeline = walk.timeline;
     for (int move = 0; move < 800; ++move) {
       const Steps before = timeline.steps();
@@ -32,7 +32,7 @@ TEST(Timeline, AgreesWithTheSimulatorAfterEveryMoveAndUndo) {
       walk.objective.evaluate(timeline, score);
       const bool moved = move % 4 == 0   ? recompute(walk, score, score.energy + 1)
                          : move % 4 == 1 ? shift(walk, score)
-                         : move % 4 == 2 ? exchange(walk, score.energy)
+                         : move % 4 == 2 ? exchange(walk, score, score.energy)
                                          : forget(walk);
       walk.objective.evaluate(timeline, score);
       if (moved && timeline.edits_are_legal() && walk.random.chance(0.7)) {
@@ -44,7 +44,9 @@ TEST(Timeline, AgreesWithTheSimulatorAfterEveryMoveAndUndo) {
       }
       if (move % 100 == 0) timeline.rebalance();
       const Simulation expected = simulate(graph, timeline.steps());
-      ASSERT_EQ(timeline.peak_bytes(), expected.peak_bytes) << seed << ", move " << move;
+      walk.objective.evaluate(timeline, score);
+      ASSERT_EQ(score.peak_bytes, expected.peak_bytes) << seed << ", move " << move;
+      ASSERT_EQ(memory_by_step(problem, timeline.steps()), expected.memory);
       ASSERT_NEAR((1 + timeline.overhead()) * plain.cost, expected.cost, 1e-6);
       with_repeats += timeline.repeated_ops().empty() ? 0 : 1;
     }
