@@ -1,7 +1,6 @@
-#include "search/workers.hpp"
+#include "schedule/workers.hpp"
 
 #include <algorithm>
-#include <cmath>
 #include <future>
 #include <thread>
 #include <vector>
@@ -46,10 +45,11 @@ void Workers::run(int count, const std::function<void(int)>& task) {
 
 double Workers::share_of_time_used() const {
   if (!options_.time_limit || time_limit_ == TimeLimit::ignored) return 0;
-  return std::chrono::duration<double>(Clock::now() - start_).count() / *options_.time_limit;
+  return std::chrono::duration<double>(Clock::now() - start_ + reserve_).count() /
+         *options_.time_limit;
 }
 
-void Workers::report_overhead(double overhead) {
+void Workers::report_plan(double overhead) {
   double best = best_overhead_;
   while (overhead < best && !best_overhead_.compare_exchange_weak(best, overhead)) {
   }
@@ -60,10 +60,16 @@ void Workers::begin_phase(double share, TimeLimit time_limit) {
   time_limit_ = time_limit;
 }
 
+void Workers::restart() {
+  start_ = Clock::now();
+  done_ = 0;
+  best_overhead_ = std::numeric_limits<double>::infinity();
+}
+
 void Workers::report_progress() {
   if (options_.on_progress) {
     Progress progress{.fraction = std::min(1.0, done_.load())};
-    if (const double best = best_overhead_; std::isfinite(best)) progress.best_overhead = best;
+    if (has_plan()) progress.best_overhead = best_overhead_;
     options_.on_progress(progress);
   }
   next_report_ = Clock::now() + report_interval;
