@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <cmath>
 #include <limits>
 
@@ -33,6 +34,16 @@ void check_depth(std::string_view text) {
   }
 }
 
+// The parser's words for these do not say what is wrong.
+std::string_view explain_fault(std::string_view rest) {
+  if (rest.starts_with("NaN") || rest.starts_with("Infinity")) {
+    return " (JSON has no NaN or Infinity)";
+  }
+  if (rest.starts_with("/") || rest.starts_with("#")) return " (JSON has no comments)";
+  if (rest.starts_with("```")) return " (remove the Markdown fence)";
+  return "";
+}
+
 json parse_json(std::string_view text) {
   if (text.find_first_not_of(" \t\r\n") == std::string_view::npos) {
     throw InputError("the file is empty");
@@ -44,8 +55,12 @@ json parse_json(std::string_view text) {
     // Drop the library's error code, and its echo of the input, which may be long or not UTF-8.
     std::string_view reason = error.what();
     reason.remove_prefix(reason.find("] ") + 2);
-    throw InputError("not valid JSON: " +
-                     printable(reason.substr(0, reason.find("; last read")).substr(0, 200)));
+    const auto* syntax = dynamic_cast<const json::parse_error*>(&error);
+    const std::size_t at = syntax == nullptr ? text.size() : syntax->byte - 1;
+    throw InputError(
+        fmt::format("not valid JSON: {}{}",
+                    printable(reason.substr(0, reason.find("; last read")).substr(0, 200)),
+                    explain_fault(text.substr(std::min(at, text.size())))));
   }
 }
 
