@@ -5,6 +5,7 @@ project(remate VERSION ${remate_version} LANGUAGES CXX)
 
 option(REMATE_BUILD_TESTS "Build the C++ tests" OFF)
 option(REMATE_BUILD_PYTHON "Build the Python extension" OFF)
+option(REMATE_WITH_HIGHS "Use HiGHS, if it is found, for the integer programs" ON)
 option(REMATE_WARNINGS_AS_ERRORS "Fail on compiler warnings" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
@@ -19,6 +20,7 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 include(cmake/Dependencies.cmake)
+include(cmake/Highs.cmake)
 
 # What the project's own targets compile with: private headers, libraries and warnings.
 add_library(remate_internal INTERFACE)
@@ -38,6 +40,12 @@ target_compile_features(remate_core PUBLIC cxx_std_20)
 target_link_libraries(remate_core PRIVATE remate_internal ZLIB::ZLIB)
 set_source_files_properties(src/version.cpp PROPERTIES
   COMPILE_DEFINITIONS REMATE_VERSION="${PROJECT_VERSION}")
+if(highs_library)
+  set_source_files_properties(src/milp/highs.cpp PROPERTIES
+    COMPILE_DEFINITIONS REMATE_HIGHS_LIBRARY="${highs_library}")
+  target_include_directories(remate_core SYSTEM PRIVATE "${highs_include}")
+  target_link_libraries(remate_core PRIVATE ${CMAKE_DL_LIBS})
+endif()
 
 add_subdirectory(cli)
 if(REMATE_BUILD_PYTHON)

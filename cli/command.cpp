@@ -85,7 +85,11 @@ Arguments parse_arguments(const Command& command, int argc, char** argv) {
     if (code == operand_code) {
       arguments.operands.emplace_back(optarg);
     } else if (const Option* entry = find_option(options, code)) {
-      arguments.values[entry->name].emplace_back(entry->value.empty() ? "" : optarg);
+      std::vector<std::string>& values = arguments.values[entry->name];
+      values.emplace_back(entry->value.empty() ? "" : optarg);
+      while (entry->value.ends_with("...") && optind < argc && argv[optind][0] != '-') {
+        values.emplace_back(argv[optind++]);
+      }
     } else {
       faults.push_back(describe_fault(find_option(options, optopt), code, argv[optind - 1]));
     }

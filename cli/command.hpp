@@ -12,7 +12,7 @@ namespace remate::cli {
 
 struct Option {
   const char* name = "";   // without the dashes
-  std::string_view value;  // what the help calls its value; empty for a flag
+  std::string_view value;  // what the help calls its value; empty for a flag, "X..." for a list
   std::string help;
   char letter = 0;
 };
@@ -49,6 +49,8 @@ Option json_option();
 Command plan_command();
 Command verify_command();
 Command inspect_command();
+Command compare_command();
 Command sweep_command();
+Command export_command();
 
 }  // namespace remate::cli

@@ -7,6 +7,7 @@
 
 #include "graph/formats.hpp"
 #include "graph/text.hpp"
+#include "planner/solvers.hpp"
 #include "planning.hpp"
 #include "report/table.hpp"
 
@@ -15,10 +16,11 @@ namespace {
 
 Plan make_plan(const Arguments& arguments) {
   const auto start = std::chrono::steady_clock::now();
-  const std::optional<std::string> budget_text = arguments.text("budget");
-  if (!budget_text) throw InputError("--budget is missing; see 'remate plan --help'");
-  const Budget budget = parse_budget(*budget_text);
   PlanOptions options = read_plan_options(arguments);
+  check_options(options);
+  const bool is_rule = find_solver(options.solver).family == Solver::Family::rule;
+  const Budget budget = is_rule && !arguments.has("budget") ? Budget{.kind = Budget::Kind::none}
+                                                            : read_budget(arguments, "plan");
   const Graph graph = load_graph(arguments.operands[0]);
   if (options.time_limit) {  // it covers reading the graph too
     const std::chrono::duration<double> spent = std::chrono::steady_clock::now() - start;
@@ -41,20 +43,24 @@ void run(const Arguments& arguments) {
     fmt::print("The slowdown is {:.2f}%, and no plan within this budget has less than {:.2f}%.\n",
                100 * result.overhead, 100 * result.overhead_bound);
   }
+  if (result.gap == 0.0) {
+    fmt::print("No staged plan is cheaper: the gap is 0.\n");
+  } else if (result.gap) {
+    fmt::print("The gap is {:.3g}%: a staged plan may cost that much less.\n", 100 * *result.gap);
+  }
 }
 
 }  // namespace
 
 Command plan_command() {
-  return {.name = "plan",
-          .summary = "Choose what to free and recompute, so that a step fits a memory budget",
-          .operands = {"GRAPH"},
-          .options = with_planning_options(
-              {{"budget", "B", "required: 8e9, 8GiB, 50% of the plain peak, or min", 'b'},
-               {"output", "PLAN", "save the plan to this file", 'o'},
-               json_option()}),
-          .example = "remate plan graph.json --budget 50% --output plan.json",
-          .run = run};
+  return {
+      .name = "plan",
+      .summary = "Choose what to free and recompute, so that a step fits a memory budget",
+      .operands = {"GRAPH"},
+      .options = with_planning_options(
+          {budget_option(), {"output", "PLAN", "save the plan to this file", 'o'}, json_option()}),
+      .example = "remate plan graph.json --budget 50% --output plan.json",
+      .run = run};
 }
 
 }  // namespace remate::cli

@@ -9,5 +9,6 @@ target_link_libraries(_core PRIVATE remate_core remate_internal)
 if(LINUX)
   # The frameworks carry their own fmt; ours must not meet them.
   target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
+  set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN")  # where HiGHS is
 endif()
 install(TARGETS _core LIBRARY DESTINATION remate)

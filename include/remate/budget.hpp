@@ -14,6 +14,7 @@ struct Budget {
     share,      // "50%" of the plain peak
     smallest,   // "min"
     automatic,  // "auto": a front end turns it into bytes
+    none,       // a classic rule's own schedule, whatever it takes
   };
 
   Kind kind = Kind::bytes;

@@ -25,6 +25,7 @@ struct Plan {
   std::string graph_fingerprint;
   Bytes resident_bytes = 0;
   Bytes plain_peak_bytes = 0;
+  std::optional<double> gap;  // from milp: the share of the cost that a staged plan may yet save
 
   bool operator==(const Plan&) const = default;
 };
@@ -34,11 +35,21 @@ struct Progress {
   std::optional<double> best_overhead;  // once a plan fits
 };
 
+// Where Chen's rules may put a checkpoint.
+enum class Candidates : std::uint8_t { articulation, linear };
+
+// docs/solvers.md describes each solver. An option that the solver does not take is an error.
 struct PlanOptions {
   std::string solver = "auto";
   std::optional<double> time_limit;  // seconds; once a plan fits, it cuts the search short
   int threads = 0;                   // 0: all cores
   std::uint64_t seed = 0;
+  bool prove = false;                    // tighten overhead_bound with an integer program
+  std::optional<Candidates> candidates;  // chen-sqrt and chen-greedy; articulation by default
+  std::optional<Bytes> segment_bytes;    // chen-greedy; by default it sweeps
+  std::vector<std::string> keep;         // keep: names of tensors or ops
+  std::optional<double> threshold;       // lp-rounding; by default it sweeps
+  bool random_rounding = false;          // lp-rounding
   // Called on the caller's thread, several times a second. Throw from it to stop planning.
   std::function<void(const Progress&)> on_progress;
 };

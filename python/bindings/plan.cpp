@@ -7,6 +7,7 @@
 
 #include "bindings.hpp"
 #include "graph/formats.hpp"
+#include "planner/solvers.hpp"
 #include "report/table.hpp"
 
 namespace remate::python {
@@ -40,6 +41,8 @@ void bind_plan(nb::module_& module) {
       .def_ro("overhead_bound", &Plan::overhead_bound,
               "No valid plan within the budget has a lower overhead.")
       .def_ro("solver", &Plan::solver)
+      .def_ro("gap", &Plan::gap,
+              "From 'milp': the share of the cost that a staged plan may yet save.")
       .def("__getstate__", [](const Plan& plan) { return to_json(plan); })
       .def("__setstate__",
            [](Plan& plan, std::string_view text) { new (&plan) Plan(parse_plan(text)); })
@@ -48,20 +51,37 @@ void bind_plan(nb::module_& module) {
   module.def(
       "plan",
       [](const Graph& graph, nb::handle budget, const std::string& solver,
-         std::optional<double> time_limit, std::uint64_t seed, int threads) {
-        const Budget parsed = to_budget(budget);
+         std::optional<double> time_limit, std::uint64_t seed, int threads, bool prove,
+         const std::optional<std::string>& candidates, std::optional<Bytes> segment_bytes,
+         const std::optional<std::vector<std::string>>& keep, std::optional<double> threshold,
+         bool random_rounding) {
+        const Budget parsed =
+            budget.is_none() ? Budget{.kind = Budget::Kind::none} : to_budget(budget);
         PlanOptions options = interruptible_options(time_limit, seed);
         options.solver = solver;
         options.threads = threads;
+        options.prove = prove;
+        if (candidates) options.candidates = parse_candidates(*candidates);
+        options.segment_bytes = segment_bytes;
+        if (keep) options.keep = *keep;
+        options.threshold = threshold;
+        options.random_rounding = random_rounding;
         const nb::gil_scoped_release without_gil;
         return plan(graph, parsed, options);
       },
-      "graph"_a, "budget"_a, nb::kw_only(), "solver"_a = "auto", "time_limit"_a = nb::none(),
-      "seed"_a = 0, "threads"_a = 0,
-      nb::sig("def plan(graph: Graph, budget: int | float | str, *, solver: str = 'auto', "
-              "time_limit: float | None = None, seed: int = 0, threads: int = 0) -> Plan"),
+      "graph"_a, "budget"_a = nb::none(), nb::kw_only(), "solver"_a = "auto",
+      "time_limit"_a = nb::none(), "seed"_a = 0, "threads"_a = 0, "prove"_a = false,
+      "candidates"_a = nb::none(), "segment_bytes"_a = nb::none(), "keep"_a = nb::none(),
+      "threshold"_a = nb::none(), "random_rounding"_a = false,
+      nb::sig(
+          "def plan(graph: Graph, budget: int | float | str | None = None, *, "
+          "solver: str = 'auto', time_limit: float | None = None, seed: int = 0, "
+          "threads: int = 0, prove: bool = False, candidates: str | None = None, "
+          "segment_bytes: int | None = None, keep: collections.abc.Sequence[str] | None = None, "
+          "threshold: float | None = None, random_rounding: bool = False) -> Plan"),
       "Plan a graph within a budget: bytes, '8GiB', '50%' or 'min'.\n\n"
-      "Raises BudgetError if no plan is found.");
+      "A classic rule such as 'chen-sqrt' needs no budget. docs/solvers.md has each solver's\n"
+      "options. Raises BudgetError if no plan is found.");
 
   module.def("plan_table", &plan_table, "plan"_a, "baseline"_a);
 }

@@ -75,17 +75,22 @@ class Plan:
     @property
     def solver(self) -> str: ...
 
+    @property
+    def gap(self) -> float | None:
+        """From 'milp': the share of the cost that a staged plan may yet save."""
+
     def __getstate__(self) -> str: ...
 
     def __setstate__(self, arg: str, /) -> None: ...
 
     def __repr__(self) -> str: ...
 
-def plan(graph: Graph, budget: int | float | str, *, solver: str = 'auto', time_limit: float | None = None, seed: int = 0, threads: int = 0) -> Plan:
+def plan(graph: Graph, budget: int | float | str | None = None, *, solver: str = 'auto', time_limit: float | None = None, seed: int = 0, threads: int = 0, prove: bool = False, candidates: str | None = None, segment_bytes: int | None = None, keep: Sequence[str] | None = None, threshold: float | None = None, random_rounding: bool = False) -> Plan:
     """
     Plan a graph within a budget: bytes, '8GiB', '50%' or 'min'.
 
-    Raises BudgetError if no plan is found.
+    A classic rule such as 'chen-sqrt' needs no budget. docs/solvers.md has each solver's
+    options. Raises BudgetError if no plan is found.
     """
 
 def plan_table(plan: Plan, baseline: str) -> str: ...

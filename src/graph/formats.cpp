@@ -151,22 +151,25 @@ Plan parse_plan(std::string_view text) {
   if (const auto field = root.find("graph_fingerprint")) plan.graph_fingerprint = field->text();
   if (const auto field = root.find("resident_bytes")) plan.resident_bytes = read_size(*field);
   if (const auto field = root.find("plain_peak_bytes")) plan.plain_peak_bytes = read_size(*field);
+  if (const auto field = root.find("gap")) plan.gap = field->number();
   return plan;
 }
 
 std::string to_json(const Plan& plan) {
-  return dump({{"format", "remate-plan"},
-               {"version", 1},
-               {"budget_bytes", plan.budget_bytes},
-               {"peak_bytes", plan.peak_bytes},
-               {"cost", plan.cost},
-               {"overhead", plan.overhead},
-               {"overhead_bound", plan.overhead_bound},
-               {"solver", plan.solver},
-               {"graph_fingerprint", plan.graph_fingerprint},
-               {"resident_bytes", plan.resident_bytes},
-               {"plain_peak_bytes", plan.plain_peak_bytes},
-               {"steps", plan.steps}});
+  Json document{{"format", "remate-plan"},
+                {"version", 1},
+                {"budget_bytes", plan.budget_bytes},
+                {"peak_bytes", plan.peak_bytes},
+                {"cost", plan.cost},
+                {"overhead", plan.overhead},
+                {"overhead_bound", plan.overhead_bound},
+                {"solver", plan.solver},
+                {"graph_fingerprint", plan.graph_fingerprint},
+                {"resident_bytes", plan.resident_bytes},
+                {"plain_peak_bytes", plan.plain_peak_bytes}};
+  if (plan.gap) document["gap"] = *plan.gap;
+  document["steps"] = plan.steps;
+  return dump(document);
 }
 
 Graph load_graph(const std::filesystem::path& path) {

@@ -7,12 +7,17 @@
 
 #include "graph/limits.hpp"
 #include "graph/structure.hpp"
+#include "graph/text.hpp"
+#include "milp/milp.hpp"
+#include "milp/prove.hpp"
 #include "planner/refusal.hpp"
 #include "schedule/simulate.hpp"
-#include "search/search.hpp"
 
 namespace remate {
 namespace {
+
+// An integer program may take days to close its gap.
+constexpr double default_program_seconds = 60;
 
 Bytes share_of(Bytes plain_peak, double share) {
   if (!(share > 0 && std::isfinite(share))) {
@@ -25,22 +30,14 @@ Bytes share_of(Bytes plain_peak, double share) {
 
 }  // namespace
 
-void check_options(const PlanOptions& options) {
-  find_solver(options.solver);
-  if (options.time_limit && !(*options.time_limit > 0)) {
-    throw InputError(
-        fmt::format("the time limit must be more than zero seconds, not {}", *options.time_limit));
-  }
-  if (options.threads < 0) {
-    throw InputError(
-        fmt::format("threads must be at least 1, or 0 for all cores, not {}", options.threads));
-  }
-}
-
 Planner::Planner(const Graph& graph, const PlanOptions& options)
-    : graph_(graph), options_(options), solver_(find_solver(options.solver)), workers_(options) {
+    : graph_(graph), solver_(find_solver(options.solver)), options_(options), workers_(options_) {
   check_options(options);
   validate(graph);
+  if (solver_.family == Solver::Family::program) {
+    check_program_size(graph, solver_.name);
+    options_.time_limit = options.time_limit.value_or(default_program_seconds);
+  }
   plain_peak_bytes_ = simulate(graph, plain_steps(graph)).peak_bytes;
 }
 
@@ -53,6 +50,8 @@ Bytes Planner::resolve(const Budget& budget) {
       return share_of(plain_peak_bytes_, budget.share);
     case Budget::Kind::smallest:
       return smallest().peak_bytes;
+    case Budget::Kind::none:
+      throw InputError(fmt::format("solver {} needs a budget", quote(solver_.name)));
     case Budget::Kind::automatic:
       break;
   }
@@ -62,20 +61,35 @@ Bytes Planner::resolve(const Budget& budget) {
 }
 
 Plan Planner::plan(Bytes budget, std::vector<Steps> seeds) {
-  if (budget >= plain_peak_bytes_) return finish(plain_steps(graph_), budget, 0);
+  // A rule's schedule is what was asked for, even where the plain step would fit.
+  if (budget >= plain_peak_bytes_ && solver_.family != Solver::Family::rule) {
+    Solution plain{plain_steps(graph_)};
+    if (solver_.name == "milp") plain.gap = 0;
+    return finish(std::move(plain), budget, 0);
+  }
 
-  const Bound bound = prove_bound(problem(), budget, workers_);
+  const Bound bound = bound_for(budget);
   const bool impossible = bound.peak_bytes > budget;
   const auto solve = [&] {
     if (smallest_ && smallest_->peak_bytes <= budget) seeds.push_back(smallest_->steps);
     workers_.begin_phase(0.9, Workers::TimeLimit::heeded);
-    return solver_.solve({graph_, problem(), options_, budget, bound, seeds, workers_});
+    return solver_.solve({task(), budget, bound, seeds});
   };
-  std::optional<Steps> steps = impossible ? std::nullopt : solve();
+  std::optional<Solution> found = impossible ? std::nullopt : solve();
   // The smallest plan is the same on every run, so each budget from its peak up always works.
-  if (!steps && smallest().peak_bytes <= budget) steps = solve();
-  if (!steps) throw refuse_budget(graph_, budget, smallest(), impossible);
-  return finish(std::move(*steps), budget, bound.overhead);
+  if (!found && smallest().peak_bytes <= budget) {
+    found = solve().value_or(Solution{smallest().steps});
+  }
+  if (!found) throw refuse_budget(graph_, budget, smallest(), impossible);
+  return finish(std::move(*found), budget, bound.overhead);
+}
+
+Plan Planner::plan_without_budget() {
+  if (solver_.family != Solver::Family::rule) return plan(resolve({.kind = Budget::Kind::none}));
+  Plan result = finish({solver_.own_schedule(task())}, 0, 0);
+  result.budget_bytes = result.peak_bytes;
+  result.overhead_bound = bound_for(result.peak_bytes).overhead;
+  return result;
 }
 
 const Problem& Planner::problem() {
@@ -88,27 +102,34 @@ const Problem& Planner::problem() {
 
 const Plan& Planner::smallest() {
   if (!smallest_) {
-    const bool can_shrink = largest_op_memory(problem()) < plain_peak_bytes_;
     workers_.begin_phase(0.5, Workers::TimeLimit::ignored);
-    smallest_ = finish(plain_steps(graph_), 0, 0);
-    if (can_shrink) {
-      Candidate found = search_smallest(problem(), workers_);
-      if (found.peak_bytes < plain_peak_bytes_) smallest_ = finish(std::move(found.steps), 0, 0);
-    }
+    smallest_ = finish({solver_.smallest(task())}, 0, 0);
     workers_.begin_phase(0, Workers::TimeLimit::heeded);
   }
   return *smallest_;
 }
 
-Plan Planner::finish(Steps steps, Bytes budget, double overhead_bound) const {
-  Plan checked = verify(
-      graph_, {.steps = std::move(steps), .budget_bytes = budget, .solver = options_.solver});
+Bound Planner::bound_for(Bytes budget) {
+  if (budget >= plain_peak_bytes_) return {};
+  Bound bound = prove_bound(problem(), budget, workers_);
+  if (options_.prove && bound.peak_bytes <= budget) {
+    bound.overhead = tighten_bound(problem(), budget, bound, workers_);
+  }
+  return bound;
+}
+
+Plan Planner::finish(Solution solution, Bytes budget, double overhead_bound) const {
+  Plan checked = verify(graph_, {.steps = std::move(solution.steps),
+                                 .budget_bytes = budget,
+                                 .solver = options_.solver,
+                                 .gap = solution.gap});
   checked.overhead_bound = overhead_bound;
   return checked;
 }
 
 Plan plan(const Graph& graph, const Budget& budget, const PlanOptions& options) {
   Planner planner(graph, options);
+  if (budget.kind == Budget::Kind::none) return planner.plan_without_budget();
   return planner.plan(planner.resolve(budget));
 }
 

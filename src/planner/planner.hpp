@@ -9,10 +9,7 @@
 
 namespace remate {
 
-// Throws InputError.
-void check_options(const PlanOptions& options);
-
-// Plans one graph for any number of budgets. The graph and the options must outlive it.
+// Plans one graph for any number of budgets. The graph must outlive it.
 class Planner {
  public:
   // Throws InputError for a bad graph or option. The first plan's time limit counts from here.
@@ -23,19 +20,26 @@ class Planner {
   // A budget in bytes. `min` takes a search, which no time limit cuts short.
   Bytes resolve(const Budget& budget);
 
-  // Never costlier than a seed that fits. Throws BudgetError.
+  // With `auto`, never costlier than a seed that fits. Throws BudgetError.
   Plan plan(Bytes budget, std::vector<Steps> seeds = {});
+
+  // A classic rule's own schedule, with its peak as the budget.
+  Plan plan_without_budget();
+
+  // The solver's plan with the lowest peak.
+  const Plan& smallest();
 
   void restart_clock() { workers_.restart(); }
 
  private:
   const Problem& problem();
-  const Plan& smallest();
-  Plan finish(Steps steps, Bytes budget, double overhead_bound) const;
+  Task task() { return {graph_, problem(), options_, workers_}; }
+  Bound bound_for(Bytes budget);
+  Plan finish(Solution solution, Bytes budget, double overhead_bound) const;
 
   const Graph& graph_;
-  const PlanOptions& options_;
   const Solver& solver_;
+  PlanOptions options_;
   Workers workers_;
   Bytes plain_peak_bytes_ = 0;
   std::optional<Problem> problem_;

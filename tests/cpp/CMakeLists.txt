@@ -10,5 +10,8 @@ target_link_libraries(remate_tests PRIVATE remate_core remate_internal GTest::gt
 # Tests spend their time in the core, and compile in half the time this way.
 target_compile_options(remate_tests PRIVATE -O1)
 
+set_source_files_properties(milp_test.cpp PROPERTIES
+  COMPILE_DEFINITIONS REMATE_HAS_HIGHS=$<BOOL:${highs_library}>)
+
 include(GoogleTest)
 gtest_discover_tests(remate_tests DISCOVERY_MODE PRE_TEST)

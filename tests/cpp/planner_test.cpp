@@ -150,8 +150,10 @@ TEST(Refusal, SaysWhatSetsTheSmallestBudget) {
 }
 
 TEST(Refusal, TellsProvenImpossibleFromNoneFound) {
-  // A plan exists, but it is some twenty times as long as the plain step.
+  // A plan exists, but it is some twenty times as long as the plain step. Revolve would find it,
+  // if the graph had a forward pass.
   Graph graph = chain_graph(80);
+  for (Op& op : graph.ops) op.phase = Phase::backward;
   expect_error<BudgetError>([&] { plan(graph, room_for(3), {.time_limit = 1e-9}); }, "may exist");
   for (Op& op : graph.ops) op.recomputable = false;
   EXPECT_TRUE(refusal(graph, room_for(79)).proven_impossible());

@@ -59,7 +59,7 @@ def error(line, status):
 
 def test_version_and_help():
     assert output("--version").startswith("remate 0.")
-    for command in ("plan", "verify", "inspect", "sweep"):
+    for command in ("plan", "verify", "inspect", "compare", "sweep", "export"):
         assert f"\n  {command} " in output("--help")
         assert output(f"{command} --help").startswith(f"Usage: remate {command} GRAPH")
         assert output(f"help {command}") == output(f"{command} --bad -h")
@@ -131,6 +131,17 @@ def test_verify_refuses(change, status, words):
         ("plan graph.json -b 50% --threads -1", "--threads takes a whole number"),
         ("plan graph.json -b 100% -o ./graph.json", "would replace the graph"),
         ("plan graph.json -b 100% -o absent/plan.json", "cannot write"),
+        ("plan graph.json --solver milp", "--budget is missing"),
+        ("plan graph.json --solver chen-sqrt --candidates all", "articulation or linear"),
+        ("plan graph.json --solver chen-greedy --segment-bytes 5%", "--segment-bytes takes"),
+        ("plan graph.json --solver keep --keep t3 opp5", "did you mean 'op5'"),
+        ("plan graph.json -b 50% --keep t3", "is for solver 'keep'"),
+        ("compare graph.json", "--budget is missing"),
+        ("compare graph.json -b 50% --solver best", "unknown solver 'best'"),
+        ("compare graph.json -b 50% --keep opp5", "did you mean 'op5'"),
+        ("export graph.json program.txt -b 50%", "must end in .mps or .lp"),
+        ("export graph.json absent/program.lp -b 50%", "cannot write"),
+        ("export graph.json program.lp -b 999", "1000 that are resident"),
         ("inspect absent.json", "absent.json: cannot read"),
         ("verify graph.json graph.json", "expected 'remate-plan'"),
         ("verify - -", "both"),
@@ -140,6 +151,56 @@ def test_verify_refuses(change, status, words):
 )
 def test_bad_usage_or_input(line, words):
     assert words in error(line, 2)
+
+
+@pytest.mark.parametrize(
+    ("cost", "words"),
+    [("NaN", "no NaN"), ("-Infinity", "no NaN or Infinity"), ("// one", "no comments")],
+)
+def test_what_json_lacks_is_named(cost, words):
+    Path("graph.json").write_text(json.dumps(chain()).replace('"cost": 1', f'"cost": {cost}'))
+    assert words in error("inspect graph.json", 2)
+
+
+def test_a_tiny_budget_gets_a_hint():
+    assert "did you mean 8GiB?" in error("plan graph.json --budget 8", 1)
+    assert "did you mean" not in error("plan graph.json --budget 3000", 1)
+
+
+@pytest.mark.parametrize(
+    ("options", "cost"),
+    [
+        ("chen-sqrt --candidates linear", 26),
+        ("chen-greedy --segment-bytes 1kB", 24),
+        ("keep --keep t2 op3 --keep t5", 22),
+        ("lp-rounding -b 9000 --random-rounding", 23),
+        ("milp -b 9000 --prove", 23),
+    ],
+)
+def test_solver_options(options, cost):
+    plan = json.loads(output(f"plan graph.json --solver {options} --json"))
+    assert (plan["solver"], plan["cost"]) == (options.split()[0], cost)
+    assert plan.get("gap") == (0 if plan["solver"] == "milp" else None)
+
+
+def test_compare():
+    figures = json.loads(output("compare graph.json -b 9000 --keep t5 --json"))
+    assert figures["overhead_bound"] == pytest.approx(0.15)
+    rows = {(row["solver"], row["candidates"]): row for row in figures["solvers"]}
+    assert len(rows) == 13
+    assert rows["auto", None]["cost"] == rows["milp", None]["cost"] == 23
+    assert rows["keep-all", None]["peak_bytes"] == PLAIN_PEAK
+    for row in rows.values():
+        assert row["status"] == ("fits" if row["peak_bytes"] <= 9000 else "over budget")
+    table = output("compare graph.json -b 3000 --solver auto --solver revolve").splitlines()
+    assert [line.split()[0] for line in table[2:]] == ["auto", "revolve"]
+    assert table[2].endswith("impossible")
+
+
+@pytest.mark.parametrize(("name", "section"), [("program.mps", "ROWS"), ("program.lp", "bin")])
+def test_export(name, section):
+    assert output(f"export graph.json {name} --budget 75%") == ""
+    assert {section, "run_19_0", "held_10_3"} <= set(Path(name).read_text().split())
 
 
 def test_inspect():

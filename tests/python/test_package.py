@@ -84,6 +84,35 @@ def test_bad_input_names_its_fault(tmp_path):
         remate.plan(graph, "50%", solver="clever")
 
 
+def test_a_classic_rule_needs_no_budget(tmp_path):
+    graph = load_chain(tmp_path, 9)
+    by_sqrt = remate.plan(graph, solver="chen-sqrt", candidates="linear")
+    assert by_sqrt.budget_bytes == by_sqrt.peak_bytes == 7000
+    assert remate.plan(graph, None, solver="keep", keep=("t3", "op5")).steps == by_sqrt.steps
+    assert remate.plan(graph, solver="chen-greedy", segment_bytes=2000).steps == by_sqrt.steps
+    with pytest.raises(ValueError, match="'auto' needs a budget"):
+        remate.plan(graph)
+    with pytest.raises(TypeError):
+        remate.plan(graph, solver="keep", keep="t3")
+
+
+def test_the_integer_programs_come_with_the_package(tmp_path):
+    graph = load_chain(tmp_path, 6)
+    exact = remate.plan(graph, 7000, solver="milp", time_limit=600, prove=True)
+    assert exact.gap == pickle.loads(pickle.dumps(exact)).gap == 0
+    assert exact.overhead_bound == pytest.approx(exact.overhead, rel=1e-4)
+    rounded = remate.plan(graph, 7000, solver="lp-rounding", threshold=0.5)
+    assert rounded.cost >= exact.cost
+    assert rounded.gap is None
+
+
+def test_ctrl_c_ends_the_integer_program(tmp_path):
+    graph = load_chain(tmp_path, 40)
+    threading.Timer(1, os.kill, (os.getpid(), signal.SIGINT)).start()
+    with pytest.raises(KeyboardInterrupt):
+        remate.plan(graph, 6000, solver="milp")
+
+
 def test_planning_releases_the_gil_and_stops_on_ctrl_c(tmp_path):
     graph = load_chain(tmp_path, 20_000)
     # The timer's thread can send the signal only while the planner does not hold the GIL.
