@@ -1,7 +1,7 @@
 """Train under an operating-system limit on the process's memory (Linux).
 
-    python examples/memory_wall.py                  # runs out of memory
-    python examples/memory_wall.py --budget auto    # trains
+python examples/memory_wall.py                  # runs out of memory
+python examples/memory_wall.py --budget auto    # trains
 """
 
 import argparse

@@ -12,8 +12,6 @@ class Probe:
     """Positions of the inputs that the kernel writes its output over, if nothing holds them."""
     is_view: bool = False
     """The output turned out to be the first input's storage."""
-    output_bytes: tuple[int, ...] = ()
-    """The real sizes of the outputs, where the framework's static ones can differ."""
 
 
 def assume_probe(name: str, touched_bytes: int, reason: object) -> Probe:

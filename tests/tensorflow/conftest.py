@@ -1,5 +1,9 @@
 import os
 
+import pytest
+
+pytest.register_assert_rewrite("keras_checks")
+
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ["KERAS_BACKEND"] = "tensorflow"
 if os.environ.get("TF_ENABLE_ONEDNN_OPTS") != "0":

@@ -6,6 +6,8 @@ os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # for deterministic
 import pytest
 import torch
 
+pytest.register_assert_rewrite("torch_checks")
+
 
 @pytest.fixture(autouse=True)
 def _seeded():

@@ -128,7 +128,8 @@ with torch.device("meta"):
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(use_cache=False))
 ids = torch.zeros(1, 2048, dtype=torch.long)
 graph = remate.torch.capture(model, None, input_ids=ids, labels=ids)
-plan = remate.plan(graph, "70%")
+floor = 2 * graph.resident_bytes  # the weights and their gradients
+plan = remate.plan(graph, (floor + graph.plain_peak_bytes) // 2)
 print(graph.resident_bytes, plan.overhead, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
 """
 

@@ -186,7 +186,7 @@ def test_memory_is_flat_when_some_passes_get_no_backward():
                 optimizer.zero_grad()
 
     loop(3)
-    held = size_of(list(model.state_dict().values()), list(optimizer.state.values()), trainee.x)
+    held = size_of(list(model.state_dict().values()), list(optimizer.state.values()), trainee.y)
     gc.disable()  # nothing may wait for the collector
     try:
         short, long = (measure(lambda count=count: loop(count)).added_bytes for count in (6, 200))

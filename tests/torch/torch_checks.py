@@ -71,6 +71,7 @@ class Trainee:
         weights = [*self.model.parameters(), *self.model.buffers()]
         gradients = [weight.grad for weight in self.model.parameters()]
         held = size_of(weights, gradients, list(self.optimizer.state.values()), x, y)
+        del gradients  # the step may free them
         gc.collect()  # or garbage freed during the step would hide part of its peak
         added = remate.torch.measure(lambda: self.losses.append(train(x, y).item())).added_bytes
         return held + added

@@ -64,7 +64,13 @@ def gpt2():
     import transformers
 
     config = transformers.GPT2Config(
-        vocab_size=500, n_positions=128, n_embd=96, n_layer=4, n_head=4, bos_token_id=0, eos_token_id=0
+        vocab_size=500,
+        n_positions=128,
+        n_embd=96,
+        n_layer=4,
+        n_head=4,
+        bos_token_id=0,
+        eos_token_id=0,
     )
     return transformers.GPT2LMHeadModel(config), tokens(), None
 

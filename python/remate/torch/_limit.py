@@ -14,7 +14,7 @@ from remate._core import Effect
 from remate._planner import Planner
 from remate.torch import _dynamo, _optimizer, _private
 from remate.torch._codegen import generator_of
-from remate.torch._loop import guess_tangents, outline_loop, written_inputs
+from remate.torch._loop import Company, guess_tangents, outline_loop, written_inputs
 from remate.torch._passes import Pass, Variant, run_forward
 from remate.torch._planning import BASELINE, OutlinePlanner
 from remate.torch._trace import Region, Tangents, trace_region
@@ -49,6 +49,7 @@ class Limit:
         self._plans: dict[Region, _RegionPlans] = {}
         self._latest: Variant | None = None
         self._pending: weakref.ref[Pass] | None = None
+        self._living: weakref.WeakSet[Pass] = weakref.WeakSet()
         self._passes = 0
         self._replaced = {key: vars(model)[key] for key in _PATCHED if key in vars(model)}
         self._patches = self._make_patches(model.forward)
@@ -110,15 +111,22 @@ class Limit:
             return results
         self._evict_pending()
         plans = self._plans.setdefault(region, _RegionPlans())
-        variant = self._variant(region, inputs, plans.tangents, self._has_gradients(inputs))
+        company = Company(self._has_gradients(inputs), self._count_unfinished())
+        variant = self._variant(region, inputs, plans.tangents, company)
         owner = Pass(variant, inputs, functools.partial(self._prepare_replay, region))
         self._pending = weakref.ref(owner)
+        self._living.add(owner)
         return run_forward(owner, inputs)
 
     def _evict_pending(self) -> None:
         """The budget has room for one pass's activations."""
         if self._pending is not None and (owner := self._pending()) is not None:
             owner.evict()
+
+    def _count_unfinished(self) -> int:
+        """Rounded up to a power of two, so that a growing number needs few plans."""
+        count = sum(not owner.is_finished for owner in self._living)
+        return count and 1 << (count - 1).bit_length()
 
     def _has_gradients(self, inputs: Sequence[torch.Tensor]) -> bool:
         tensors = (*inputs, *self._model.parameters())
@@ -131,25 +139,26 @@ class Limit:
         is_latest = self._pending is not None and self._pending() is owner
         self._evict_pending()
         self._plans[region].tangents = tangents
-        return self._variant(region, inputs, tangents, not is_latest or self._has_gradients(inputs))
+        company = Company(not is_latest or self._has_gradients(inputs), self._count_unfinished())
+        return self._variant(region, inputs, tangents, company)
 
     def _variant(
         self,
         region: Region,
         inputs: Sequence[torch.Tensor],
         tangents: Tangents | None,
-        accumulating: bool,
+        company: Company,
     ) -> Variant:
         plans = self._plans[region]
         optimizer = self._optimizer
         settings = optimizer if isinstance(optimizer, str) else _optimizer.settings_of(optimizer)
 
         def key(layouts: Tangents | None) -> tuple[Any, ...]:
-            return layouts and tuple(layouts.items()), accumulating, settings
+            return layouts and tuple(layouts.items()), company, settings
 
         variant = plans.variants.get(key(tangents))
         if variant is None:
-            variant = self._plan(region, inputs, tangents, accumulating)
+            variant = self._plan(region, inputs, tangents, company)
             plans.tangents, plans.order = variant.tangents, variant.order
             plans.variants[key(variant.tangents)] = variant
         self._latest = variant
@@ -160,7 +169,7 @@ class Limit:
         region: Region,
         inputs: Sequence[torch.Tensor],
         tangents: Tangents | None,
-        accumulating: bool,
+        company: Company,
     ) -> Variant:
         model, optimizer = self._model, self._optimizer
         if isinstance(optimizer, str):
@@ -177,7 +186,7 @@ class Limit:
             order=order,
             optimizer=optimizer,
             reserve=self._reserve,
-            accumulating=accumulating,
+            company=company,
         )
         owned = _optimizer.state_bytes_of(optimizer, list(optimizer.state))
         owned += sum(each.grad.nbytes for each in model.parameters() if each.grad is not None)

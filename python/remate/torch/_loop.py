@@ -1,4 +1,4 @@
-"""Arranges a model's trace into one turn of the user's loop: forward, their loss, backward, step."""
+"""Arranges a model's trace into one turn of the user's loop: forward, loss, backward, step."""
 
 import math
 from collections.abc import Sequence
@@ -15,6 +15,15 @@ from remate.torch._planning import Outline, distinct_bytes
 from remate.torch._trace import Tangents
 
 _FEW_OUTPUTS = 4
+
+
+@dataclass(frozen=True)
+class Company:
+    """What earlier passes have left in memory."""
+
+    has_gradients: bool
+    passes: int
+    """Those that may still get a backward. Each keeps its batch, its outputs and their gradients."""
 
 
 def guess_tangents(outputs: Sequence[torch.Tensor]) -> Tangents:
@@ -84,8 +93,9 @@ def outline_loop(
     order: Sequence[int],
     optimizer: Optimizer,
     reserve: int | None,
-    accumulating: bool,
+    company: Company,
 ) -> Outline:
+    accumulating = company.has_gradients
     tangents = list(trace.tangents.values())
     loss = _CrossEntropy.on(tangents if reserve is None else [])
     held = [*model.parameters(), *model.buffers(), *_optimizer.parameters_of(optimizer)]
@@ -131,6 +141,7 @@ def outline_loop(
         set_aside={
             "optimizer state": max(state_now, footprint.state_bytes),
             "earlier gradients": gradient_bytes,
+            "earlier passes": company.passes * (batch_bytes + 2 * output_bytes + written),
             "reserve": loss.label_bytes if reserve is None else reserve,
             "buffers for a replay": 2 * written + advanced,
         },

@@ -1,6 +1,7 @@
 """Reads peak memory from PyTorch's allocators."""
 
 import contextlib
+import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -54,8 +55,12 @@ class Meter:
         self._open: list[Reading] = []
 
     @property
-    def is_reading(self) -> bool:
-        return bool(self._open)
+    def can_read_here(self) -> bool:
+        """False if another profiler owns this thread's events, or if autograd does: when backward
+        returns it puts back the profiler that it found."""
+        if isinstance(self._allocator, _CudaAllocator) or not _private.profiler_is_on():
+            return True
+        return bool(self._open) and _private.current_backward_number() is None
 
     def _end_piece(self) -> None:
         peak, change = self._allocator.stop()
@@ -78,13 +83,21 @@ class Meter:
                 self._allocator.start()
 
 
-_meters: dict[torch.device, Meter] = {}
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        self.host_meter = Meter(torch.device("cpu"))
+
+
+_per_thread = _PerThread()
+_cuda_meters: dict[torch.device, Meter] = {}
 
 
 def meter_for(device: torch.device) -> Meter:
-    if device.type == "cuda" and device.index is None:
+    if device.type != "cuda":
+        return _per_thread.host_meter
+    if device.index is None:
         device = torch.device("cuda", torch.cuda.current_device())
-    return _meters.setdefault(device, Meter(device))
+    return _cuda_meters.setdefault(device, Meter(device))
 
 
 def synchronize(device: torch.device) -> None:

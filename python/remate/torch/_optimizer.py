@@ -29,7 +29,9 @@ def optimizer_class(name: str) -> Any:
         if isinstance(value, type) and issubclass(value, Optimizer) and value is not Optimizer
     }
     if name.lower() not in classes:
-        raise ValueError(f"unknown optimizer {name!r}; pass the object, or one of {sorted(classes)}")
+        raise ValueError(
+            f"unknown optimizer {name!r}; pass the object, or one of {sorted(classes)}"
+        )
     return classes[name.lower()]
 
 

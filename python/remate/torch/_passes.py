@@ -58,8 +58,14 @@ class Pass:
         self._watched: list[tuple[torch.Tensor, int]] = []
         self._input_versions: list[int] = []
         self._tangents: list[torch.Tensor] | None = None
-        self._originals = {position: inputs[position].detach().clone() for position in variant.written}
+        self._originals = {
+            position: inputs[position].detach().clone() for position in variant.written
+        }
         self._random_states = [generator.clone_state() for generator in variant.generators]
+
+    @property
+    def is_finished(self) -> bool:
+        return self._inputs is None
 
     def _start(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         planned = self.variant.planned
@@ -140,7 +146,9 @@ def _serves(planned: Tangents, actual: Tangents) -> bool:
     return planned.keys() == actual.keys() and all(
         size == 1 or ours == theirs
         for at, layout in actual.items()
-        for size, ours, theirs in zip(layout.shape, planned[at].strides, layout.strides, strict=True)
+        for size, ours, theirs in zip(
+            layout.shape, planned[at].strides, layout.strides, strict=True
+        )
     )
 
 

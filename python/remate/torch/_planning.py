@@ -96,7 +96,9 @@ def build(outline: Outline, names: dict[int, str]) -> _core.Capture:
 
 
 def tensor_names(model: torch.nn.Module) -> dict[int, str]:
-    return {id(tensor): name for name, tensor in (*model.named_parameters(), *model.named_buffers())}
+    return {
+        id(tensor): name for name, tensor in (*model.named_parameters(), *model.named_buffers())
+    }
 
 
 @dataclass(frozen=True)

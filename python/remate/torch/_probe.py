@@ -3,6 +3,7 @@
 import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -42,7 +43,14 @@ def _arguments(node: Node, residents: Mapping[Value, torch.Tensor], filler: int)
     return _private.tree_map_only(Value, make, (node.args, node.kwargs))
 
 
-def _run(node: Node, arguments: Any, device: torch.device) -> Probe:
+@dataclass(frozen=True)
+class _Finding:
+    probe: Probe
+    outputs: Sequence[tuple[int, torch.dtype | None]] = ()
+    """A kernel's real outputs can differ from its fake ones in size and type, or be missing."""
+
+
+def _run(node: Node, arguments: Any, device: torch.device) -> _Finding:
     assert node.call is not None
     args, kwargs = arguments
     _meter.synchronize(device)
@@ -52,15 +60,15 @@ def _run(node: Node, arguments: Any, device: torch.device) -> Probe:
         _meter.synchronize(device)
         seconds = time.perf_counter() - start
     results = [result] if node.positions is None else [result[at] for at in node.positions]
-    # A kernel's real outputs can be larger than its fake ones, or be missing.
-    sizes = [
-        0 if tensor is None else tensor.untyped_storage().nbytes()
+    outputs = [
+        (0, None) if tensor is None else (tensor.untyped_storage().nbytes(), tensor.dtype)
         for tensor in results[: len(node.outputs)]
     ]
-    return Probe(seconds, max(0, reading.peak_bytes - sum(sizes)), output_bytes=tuple(sizes))
+    workspace = max(0, reading.peak_bytes - sum(size for size, _ in outputs))
+    return _Finding(Probe(seconds, workspace), outputs)
 
 
-def _measure(node: Node, residents: Mapping[Value, torch.Tensor], device: torch.device) -> Probe:
+def _measure(node: Node, residents: Mapping[Value, torch.Tensor], device: torch.device) -> _Finding:
     reason: object = "it alone needs more memory than is free"
     if _touched_bytes(node) <= _device.free_bytes(device):
         for filler in (0, 1):  # zero is a valid index, and one a valid divisor
@@ -72,17 +80,18 @@ def _measure(node: Node, residents: Mapping[Value, torch.Tensor], device: torch.
                 continue
             # On a GPU the first run may try out algorithms, with whatever memory is free.
             runs = (warm,) if device.type == "cuda" else (cold, warm)
-            seconds = min(run.seconds or 0 for run in runs)
-            workspace = max(run.workspace for run in runs)
-            return Probe(seconds, workspace, output_bytes=warm.output_bytes)
-    return assume_probe(f"{node.kind} in {node.layer or 'the model'}", _touched_bytes(node), reason)
+            seconds = min(run.probe.seconds or 0 for run in runs)
+            workspace = max(run.probe.workspace for run in runs)
+            return _Finding(Probe(seconds, workspace), warm.outputs)
+    name = f"{node.kind} in {node.layer or 'the model'}"
+    return _Finding(assume_probe(name, _touched_bytes(node), reason))
 
 
 class Prober:
     """Remembers what it has measured, for later batches of another shape."""
 
     def __init__(self) -> None:
-        self._probes: dict[tuple[Any, ...], Probe] = {}
+        self._findings: dict[tuple[Any, ...], _Finding] = {}
 
     def measure(self, trace: Trace, inputs: Sequence[torch.Tensor]) -> None:
         """Give each node its probe. Weights, buffers and random state stay as they are."""
@@ -91,8 +100,7 @@ class Prober:
             raise ValueError("ops cannot run on the meta device; use capture() to plan the model")
         nodes = trace.forward + trace.backward
         residents = {**dict(zip(trace.inputs, inputs, strict=True)), **trace.constants}
-        if _private.profiler_is_on() and not _meter.meter_for(device).is_reading:
-            # The caller's profiler owns this thread's events.
+        if not _meter.meter_for(device).can_read_here:
             with ThreadPoolExecutor(1) as pool:
                 pool.submit(self._measure_here, nodes, residents, device).result()
         else:
@@ -108,8 +116,10 @@ class Prober:
                 if node.is_view or not (node.outputs or node.writes):
                     continue
                 key = (*_key(node), settings)
-                if key not in self._probes:
-                    self._probes[key] = _measure(node, residents, device)
-                node.probe = self._probes[key]
-                for value, size in zip(node.outputs, node.probe.output_bytes, strict=False):
+                if key not in self._findings:
+                    self._findings[key] = _measure(node, residents, device)
+                finding = self._findings[key]
+                node.probe = finding.probe
+                for value, (size, dtype) in zip(node.outputs, finding.outputs, strict=False):
                     value.bytes = size
+                    value.layout = replace(value.layout, dtype=dtype or value.layout.dtype)

@@ -13,8 +13,8 @@ from remate._planner import Planner
 from remate.torch import _dynamo, _optimizer, _private
 from remate.torch._nodes import Trace
 from remate.torch._planning import BASELINE, Outline, OutlinePlanner, Planned, build, tensor_names
-from remate.torch._trace import Region, mark_loss, trace_region
 from remate.torch._probe import Prober
+from remate.torch._trace import Region, mark_loss, trace_region
 from remate.torch._update import add_update
 
 Loss = Callable[[Any, Any], torch.Tensor] | None
