@@ -14,7 +14,7 @@ Runner = Callable[[Sequence[torch.Tensor]], Generator[Any, Any, list[torch.Tenso
 
 def _copy_storage(tensor: torch.Tensor) -> torch.Tensor:
     """Views are rebuilt on the copy, so it keeps the strides and any gaps."""
-    storage = tensor.untyped_storage().clone()  # type: ignore[no-untyped-call]
+    storage = tensor.untyped_storage().clone()
     return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 

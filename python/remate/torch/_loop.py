@@ -23,7 +23,7 @@ class Company:
 
     has_gradients: bool
     passes: int
-    """Those that may still get a backward. Each keeps its batch, its outputs and their gradients."""
+    """Those that may still get a backward. Each keeps its batch, outputs and their gradients."""
 
 
 def guess_tangents(outputs: Sequence[torch.Tensor]) -> Tangents:

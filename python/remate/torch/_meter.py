@@ -113,7 +113,7 @@ def measure(
     `device` is the current CUDA device if this process has put tensors there, and else the CPU.
     """
     if device is None:
-        device = "cuda" if torch.cuda.is_initialized() and torch.cuda.memory_allocated() else "cpu"  # type: ignore[no-untyped-call]
+        device = "cuda" if torch.cuda.is_initialized() and torch.cuda.memory_allocated() else "cpu"
     device = torch.device(device)
     synchronize(device)
     with meter_for(device).read() as reading:

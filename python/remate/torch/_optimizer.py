@@ -73,7 +73,7 @@ class _Lifetimes(_private.TorchDispatchMode):
     """Logs each storage from its making until Python lets go of it."""
 
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.events: list[tuple[int, int]] = []
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -105,11 +105,11 @@ def _shadow(optimizer: Optimizer, parameters: Sequence[torch.Tensor]) -> Optimiz
             twin.grad = torch.empty_like(twin)
             twins[id(parameter)] = twin
         # Meta tensors have no fused kernels; the one-at-a-time form needs at least as much.
-        changes = {key: False for key in ("fused", "capturable") if key in group}
+        changes: dict[str, Any] = {key: False for key in ("fused", "capturable") if key in group}
         if "foreach" in group and group["foreach"] is None:
             changes["foreach"] = not group.get("fused") and _private.defaults_to_foreach(own)
         if isinstance(group.get("lr"), torch.Tensor):
-            changes["lr"] = float(group["lr"])  # type: ignore[assignment]
+            changes["lr"] = float(group["lr"])
         groups.append({**group, **changes, "params": [twins[id(each)] for each in own]})
 
     shadow = object.__new__(type(optimizer))

@@ -190,6 +190,6 @@ class _Outputs(torch.autograd.Function):
 def run_forward(owner: Pass, inputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
     link = None
     for position in reversed(owner.variant.order):
-        link = _Tap.apply(owner, position, inputs[position], link)  # type: ignore[no-untyped-call]
-    outputs: Sequence[torch.Tensor] = _Outputs.apply(owner, link)  # type: ignore[no-untyped-call]
+        link = _Tap.apply(owner, position, inputs[position], link)
+    outputs: Sequence[torch.Tensor] = _Outputs.apply(owner, link)
     return outputs

@@ -11,7 +11,8 @@ import torch
 try:
     import torch._dynamo
     from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-    from torch.autograd import _disable_profiler_legacy, _enable_profiler_legacy, profiler_legacy
+    from torch._C._autograd import _disable_profiler_legacy, _enable_profiler_legacy
+    from torch.autograd import profiler_legacy
     from torch.optim.optimizer import (
         _default_to_fused_or_foreach,
         _global_optimizer_post_hooks,
@@ -124,10 +125,14 @@ def start_profiler() -> None:
     _enable_profiler_legacy(profiler_legacy.profile(profile_memory=True).config())
 
 
+def _is_allocation(event: Any) -> bool:
+    return bool(event.kind() == "memory_alloc")
+
+
 def stop_profiler() -> list[int]:
     """The change in bytes at each CPU allocation and release, in order."""
     threads = _disable_profiler_legacy()
-    events = [event for thread in threads for event in thread if event.kind() == "memory_alloc"]
+    events = [event for thread in threads for event in thread if _is_allocation(event)]
     if len(threads) > 1 and events:
         events.sort(key=events[0].cpu_elapsed_us)
     return [event.cpu_memory_usage() for event in events]

@@ -44,7 +44,7 @@ def _draws(op: Any, named: dict[str, Any]) -> bool:
 
 class Recorder(_private.TorchDispatchMode):
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.nodes: list[Node] = []
         self.constants: dict[Value, torch.Tensor] = {}
         self.phase = Phase.FORWARD
@@ -78,8 +78,8 @@ class Recorder(_private.TorchDispatchMode):
         layer = self.layer
         if self.phase == Phase.BACKWARD:
             layer = self.layer_of_backward.get(_private.current_backward_number(), "")
-        values = _private.tree_map_only(torch.Tensor, self.value_of, (args, kwargs))
-        node = Node(kind, op, *values, phase=self.phase, layer=layer)
+        listed, named = _private.tree_map_only(torch.Tensor, self.value_of, (args, kwargs))
+        node = Node(kind, op, listed, named, phase=self.phase, layer=layer)
         sources = {
             _private.storage_id(tensor): self.value_of(tensor)
             for tensor in _tensors_in((args, kwargs))

@@ -18,10 +18,12 @@ Tangents = dict[int, Layout]
 """The outputs that get a gradient from the caller, and its layout."""
 
 
-@torch.compiler.allow_in_graph
 def mark_loss(loss: torch.Tensor) -> torch.Tensor:
     """Says which tensor of a region is the loss."""
     return loss.clone()
+
+
+torch.compiler.allow_in_graph(mark_loss)
 
 
 @dataclass(frozen=True, eq=False)
