@@ -4,7 +4,9 @@
 #include <nanobind/nanobind.h>
 
 #include <cstdint>
+#include <memory>
 #include <optional>
+#include <vector>
 
 #include "remate/plan.hpp"
 
@@ -12,9 +14,18 @@ namespace remate::python {
 
 namespace nb = nanobind;
 
+// remate.Plan: a plan that remembers its graph, so that it can show itself.
+struct BoundPlan : Plan {
+  std::shared_ptr<const Graph> graph;  // none if it was loaded without one
+  std::vector<Bytes> measured_bytes;   // from a profile
+
+  const Graph& its_graph() const;  // throws InputError if there is none
+};
+
 void bind_errors(nb::module_& module);
 void bind_graph(nb::module_& module);
 void bind_plan(nb::module_& module);
+void bind_report(nb::class_<BoundPlan>& plan_class);
 void bind_capture(nb::module_& module);
 void bind_runtime(nb::module_& module);
 

@@ -62,7 +62,7 @@ void bind_capture(nb::module_& module) {
       .def_prop_ro("graph", [](const Capture& capture) { return capture.graph; })
       .def(
           "lower",
-          [](const Capture& capture, const Plan& plan) { return lower(capture, plan.steps); },
+          [](const Capture& capture, const BoundPlan& plan) { return lower(capture, plan.steps); },
           "plan"_a);
   nb::class_<GraphBuilder>(module, "GraphBuilder")
       .def(nb::init<>())

@@ -5,9 +5,11 @@
 #include <nanobind/stl/string_view.h>
 
 #include "bindings.hpp"
+#include "graph/file_io.hpp"
 #include "graph/formats.hpp"
 #include "graph/structure.hpp"
 #include "graph/text.hpp"
+#include "report/dot.hpp"
 #include "schedule/simulate.hpp"
 
 namespace remate::python {
@@ -20,6 +22,12 @@ void bind_graph(nb::module_& module) {
       .def_static("load", &load_graph, "path"_a, without_gil, "Read a graph file, gzipped or not.")
       .def("save", &save_graph, "path"_a, without_gil,
            "Write a graph file. A name that ends in .gz is gzipped.")
+      .def(
+          "save_dot",
+          [](const Graph& graph, const std::filesystem::path& path) {
+            write_text(path, to_dot(graph));
+          },
+          "path"_a, without_gil, "Write the graph for Graphviz.")
       .def_ro("name", &Graph::name)
       .def_prop_ro("op_count", [](const Graph& graph) { return graph.ops.size(); })
       .def_prop_ro("resident_bytes", &resident_bytes,

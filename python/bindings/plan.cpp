@@ -1,8 +1,9 @@
 // remate.Plan and remate.plan.
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
-#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include "bindings.hpp"
@@ -12,7 +13,22 @@
 
 namespace remate::python {
 
+namespace {
+
 using namespace nb::literals;
+using SharedGraph = std::shared_ptr<const Graph>;
+using PlanState = std::tuple<std::string, std::optional<SharedGraph>, std::vector<Bytes>>;
+
+BoundPlan load(const std::filesystem::path& path, const SharedGraph& graph) {
+  return {graph ? verify(*graph, load_plan(path)) : load_plan(path), graph};
+}
+
+}  // namespace
+
+const Graph& BoundPlan::its_graph() const {
+  if (graph) return *graph;
+  throw InputError("this plan was loaded without its graph: use Plan.load(path, graph)");
+}
 
 Budget to_budget(nb::handle budget) {
   return parse_budget(nb::str(budget).c_str());
@@ -28,9 +44,16 @@ PlanOptions interruptible_options(std::optional<double> time_limit, std::uint64_
 }
 
 void bind_plan(nb::module_& module) {
-  nb::class_<Plan>(module, "Plan", "The order in which to run a graph's ops, with repeats.")
-      .def_static("load", &load_plan, "path"_a, "Read a plan file, gzipped or not.")
-      .def("save", &save_plan, "path"_a, "Write a plan file. A name that ends in .gz is gzipped.")
+  nb::class_<BoundPlan> plan_class(module, "Plan",
+                                   "The order in which to run a graph's ops, with repeats.");
+  plan_class
+      .def_static(
+          "load", &load, "path"_a, "graph"_a = nb::none(),
+          "Read a plan file, gzipped or not. With its graph it is verified, and can be drawn.")
+      .def(
+          "save",
+          [](const BoundPlan& plan, const std::filesystem::path& path) { save_plan(plan, path); },
+          "path"_a, "Write a plan file. A name that ends in .gz is gzipped.")
       .def_ro("steps", &Plan::steps, "Op indices; an op that is recomputed appears again.")
       .def_ro("budget_bytes", &Plan::budget_bytes)
       .def_ro("peak_bytes", &Plan::peak_bytes)
@@ -43,14 +66,21 @@ void bind_plan(nb::module_& module) {
       .def_ro("solver", &Plan::solver)
       .def_ro("gap", &Plan::gap,
               "From 'milp': the share of the cost that a staged plan may yet save.")
-      .def("__getstate__", [](const Plan& plan) { return to_json(plan); })
+      .def("__getstate__",
+           [](const BoundPlan& plan) {
+             return PlanState(to_json(plan), plan.graph, plan.measured_bytes);
+           })
       .def("__setstate__",
-           [](Plan& plan, std::string_view text) { new (&plan) Plan(parse_plan(text)); })
-      .def("__repr__", [](const Plan& plan) { return plan_table(plan); });
+           [](BoundPlan& plan, const PlanState& state) {
+             const auto& [text, graph, measured] = state;
+             new (&plan) BoundPlan{parse_plan(text), graph.value_or(nullptr), measured};
+           })
+      .def("__repr__", [](const BoundPlan& plan) { return plan_table(plan); });
+  bind_report(plan_class);
 
   module.def(
       "plan",
-      [](const Graph& graph, nb::handle budget, const std::string& solver,
+      [](const SharedGraph& graph, nb::handle budget, const std::string& solver,
          std::optional<double> time_limit, std::uint64_t seed, int threads, bool prove,
          const std::optional<std::string>& candidates, std::optional<Bytes> segment_bytes,
          const std::optional<std::vector<std::string>>& keep, std::optional<double> threshold,
@@ -67,7 +97,7 @@ void bind_plan(nb::module_& module) {
         options.threshold = threshold;
         options.random_rounding = random_rounding;
         const nb::gil_scoped_release without_gil;
-        return plan(graph, parsed, options);
+        return BoundPlan{plan(*graph, parsed, options), graph};
       },
       "graph"_a, "budget"_a = nb::none(), nb::kw_only(), "solver"_a = "auto",
       "time_limit"_a = nb::none(), "seed"_a = 0, "threads"_a = 0, "prove"_a = false,
@@ -83,7 +113,10 @@ void bind_plan(nb::module_& module) {
       "A classic rule such as 'chen-sqrt' needs no budget. docs/solvers.md has each solver's\n"
       "options. Raises BudgetError if no plan is found.");
 
-  module.def("plan_table", &plan_table, "plan"_a, "baseline"_a);
+  module.def(
+      "plan_table",
+      [](const BoundPlan& plan, const std::string& baseline) { return plan_table(plan, baseline); },
+      "plan"_a, "baseline"_a);
 }
 
 }  // namespace remate::python

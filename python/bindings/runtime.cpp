@@ -2,6 +2,7 @@
 #include <nanobind/stl/function.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -24,9 +25,11 @@ void bind_runtime(nb::module_& module) {
           "budget"_a.none())
       .def(
           "plan",
-          [](StepPlanner& planner, const Graph& graph, const StepPlanner::UsableBytes& usable_bytes,
-             std::optional<double> time_limit, std::uint64_t seed) {
-            return planner.plan(graph, usable_bytes, interruptible_options(time_limit, seed));
+          [](StepPlanner& planner, const std::shared_ptr<const Graph>& graph,
+             const StepPlanner::UsableBytes& usable_bytes, std::optional<double> time_limit,
+             std::uint64_t seed) {
+            const PlanOptions options = interruptible_options(time_limit, seed);
+            return BoundPlan{planner.plan(*graph, usable_bytes, options), graph};
           },
           "graph"_a, "usable_bytes"_a, "time_limit"_a.none(), "seed"_a,
           nb::call_guard<nb::gil_scoped_release>());

@@ -15,6 +15,9 @@ class Graph:
     def save(self, path: str | os.PathLike) -> None:
         """Write a graph file. A name that ends in .gz is gzipped."""
 
+    def save_dot(self, path: str | os.PathLike) -> None:
+        """Write the graph for Graphviz."""
+
     @property
     def name(self) -> str: ...
 
@@ -39,8 +42,10 @@ class Plan:
     """The order in which to run a graph's ops, with repeats."""
 
     @staticmethod
-    def load(path: str | os.PathLike) -> Plan:
-        """Read a plan file, gzipped or not."""
+    def load(path: str | os.PathLike, graph: Graph | None = None) -> Plan:
+        """
+        Read a plan file, gzipped or not. With its graph it is verified, and can be drawn.
+        """
 
     def save(self, path: str | os.PathLike) -> None:
         """Write a plan file. A name that ends in .gz is gzipped."""
@@ -79,11 +84,18 @@ class Plan:
     def gap(self) -> float | None:
         """From 'milp': the share of the cost that a staged plan may yet save."""
 
-    def __getstate__(self) -> str: ...
+    def __getstate__(self) -> tuple[str, Graph | None, list[int]]: ...
 
-    def __setstate__(self, arg: str, /) -> None: ...
+    def __setstate__(self, arg: tuple[str, Graph | None, Sequence[int]], /) -> None: ...
 
     def __repr__(self) -> str: ...
+
+    def plot(self, path: str | os.PathLike, kind: str = 'memory', *, time_limit: float = 8.0) -> None:
+        """
+        Save the 'memory', 'schedule' or 'curve' picture as .svg or .png.
+
+        The curve plans other budgets, for about `time_limit` seconds in all.
+        """
 
 def plan(graph: Graph, budget: int | float | str | None = None, *, solver: str = 'auto', time_limit: float | None = None, seed: int = 0, threads: int = 0, prove: bool = False, candidates: str | None = None, segment_bytes: int | None = None, keep: Sequence[str] | None = None, threshold: float | None = None, random_rounding: bool = False) -> Plan:
     """

@@ -1,0 +1,26 @@
+// Pictures of a plan. Each function verifies the plan, and replaces its file atomically.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <vector>
+
+#include "remate/plan.hpp"
+
+namespace remate {
+
+enum class Plot : std::uint8_t { memory, schedule, curve };
+
+struct ReportOptions {
+  double time_limit = 8;  // seconds for planning the curve's other budgets
+  // Empty, or the bytes measured at each step of the plan, with 0 where there is no reading.
+  std::vector<Bytes> measured_bytes;
+  std::function<void(const Progress&)> on_progress;  // as in PlanOptions
+};
+
+// As SVG or PNG, by the file's extension.
+void save_plot(const Graph& graph, const Plan& plan, Plot plot, const std::filesystem::path& path,
+               const ReportOptions& options = {});
+
+}  // namespace remate

@@ -1,0 +1,98 @@
+#include "report/occupancy.hpp"
+
+#include <algorithm>
+
+#include "graph/structure.hpp"
+
+namespace remate {
+namespace {
+
+Role role_of_output(Phase phase) {
+  if (phase == Phase::update) return Role::workspace;
+  return phase == Phase::backward ? Role::gradients : Role::activations;
+}
+
+// The front ends give these names to memory whose use the ops do not show.
+Role role_of_resident(std::string_view name, bool only_for_update) {
+  if (name == "input" || name == "earlier passes") return Role::activations;
+  if (name == "bookkeeping" || name == "reserve" || name == "buffers for a replay")
+    return Role::workspace;
+  if (name == "earlier gradients") return Role::gradients;
+  return name == "optimizer state" || only_for_update ? Role::optimizer_state : Role::weights;
+}
+
+std::vector<Holding> find_holdings(const Graph& graph, std::span<const OpId> steps,
+                                   const Simulation& simulation) {
+  const Step end = std::ssize(steps);
+  std::vector<Holding> holdings;
+  const auto hold = [&](const Holding& holding) {
+    if (holding.bytes > 0 && holding.first <= holding.last) holdings.push_back(holding);
+  };
+  const std::vector<OpId> producer = producers(graph);
+  for (TensorId id = 0; id < std::ssize(graph.tensors); ++id) {
+    if (producer[id] == no_op) hold({id, 0, end - 1, graph.tensors[id].bytes});
+  }
+  for (const Copy& copy : simulation.copies) {
+    const Bytes bytes = graph.tensors[copy.tensor].bytes;
+    Bytes taken = 0;
+    if (copy.last < end) {
+      for (const auto [output, input] : graph.ops[steps[copy.last]].reuses) {
+        if (input == copy.tensor) taken = std::min(bytes, graph.tensors[output].bytes);
+      }
+    }
+    hold(
+        {copy.tensor, copy.first, taken > 0 ? copy.last - 1 : std::min(copy.last, end - 1), bytes});
+    if (taken > 0) hold({copy.tensor, copy.last, copy.last, bytes - taken});
+  }
+  return holdings;
+}
+
+}  // namespace
+
+std::string_view layer_of(const Op& op) {
+  if (!op.layer.empty()) return op.layer;
+  const std::size_t slash = op.name.rfind('/');
+  return std::string_view(op.name).substr(0, slash == std::string::npos ? 0 : slash);
+}
+
+std::vector<TensorUse> tensor_uses(const Graph& graph) {
+  const std::vector<OpId> producer = producers(graph);
+  const std::vector<std::vector<OpId>> read_by = readers(graph);
+  std::vector<TensorUse> uses;
+  for (TensorId id = 0; id < std::ssize(graph.tensors); ++id) {
+    if (producer[id] != no_op) {
+      uses.push_back({role_of_output(graph.ops[producer[id]].phase), producer[id]});
+      continue;
+    }
+    const bool is_read = !read_by[id].empty();
+    const bool only_for_update = is_read && std::ranges::all_of(read_by[id], [&](OpId reader) {
+                                   return graph.ops[reader].phase == Phase::update;
+                                 });
+    uses.push_back({role_of_resident(graph.tensors[id].name, only_for_update),
+                    is_read ? read_by[id].front() : no_op});
+  }
+  return uses;
+}
+
+Occupancy find_occupancy(const Graph& graph, std::span<const OpId> steps) {
+  Occupancy result{.simulation = simulate(graph, steps), .uses = tensor_uses(graph)};
+  result.holdings = find_holdings(graph, steps, result.simulation);
+
+  std::vector<RoleBytes> change(steps.size() + 1);
+  for (const Holding& holding : result.holdings) {
+    const auto role = static_cast<std::size_t>(result.uses[holding.tensor].role);
+    change[holding.first][role] += holding.bytes;
+    change[holding.last + 1][role] -= holding.bytes;
+  }
+  RoleBytes held{};
+  std::vector<bool> has_run(graph.ops.size());
+  for (std::size_t step = 0; step < steps.size(); ++step) {
+    for (std::size_t role = 0; role < role_count; ++role) held[role] += change[step][role];
+    result.by_role.emplace_back(held).back() += graph.ops[steps[step]].workspace;
+    result.is_repeat.push_back(has_run[steps[step]]);
+    has_run[steps[step]] = true;
+  }
+  return result;
+}
+
+}  // namespace remate

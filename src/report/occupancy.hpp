@@ -1,0 +1,54 @@
+// What fills the memory at each step of a schedule: by tensor, by role and by layer.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "schedule/simulate.hpp"
+
+namespace remate {
+
+// In the order in which a plot stacks them. docs/reports.md says how a tensor gets its role.
+enum class Role : std::uint8_t { weights, optimizer_state, gradients, activations, workspace };
+
+inline constexpr std::size_t role_count = 5;
+inline constexpr std::array<std::string_view, role_count> role_names{
+    "weights", "optimizer state", "gradients", "activations", "workspace"};
+
+using RoleBytes = std::array<Bytes, role_count>;
+
+// The op's layer or, if it states none, its name up to the last slash.
+std::string_view layer_of(const Op& op);
+
+struct TensorUse {
+  Role role = Role::weights;
+  OpId owner = 0;  // its producer or, if it is resident, its first reader; else no_op
+};
+
+std::vector<TensorUse> tensor_uses(const Graph& graph);
+
+// Bytes that a tensor holds over a range of steps. Those that an output takes over are the
+// output's.
+struct Holding {
+  TensorId tensor = 0;
+  Step first = 0;
+  Step last = 0;
+  Bytes bytes = 0;
+};
+
+struct Occupancy {
+  Simulation simulation;
+  std::vector<TensorUse> uses;
+  std::vector<Holding> holdings;   // with the op's workspace, they add up to each step's memory
+  std::vector<RoleBytes> by_role;  // at each step
+  std::vector<bool> is_repeat;     // at each step
+};
+
+// The graph and the steps must be valid.
+Occupancy find_occupancy(const Graph& graph, std::span<const OpId> steps);
+
+}  // namespace remate

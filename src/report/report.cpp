@@ -1,0 +1,51 @@
+#include "remate/report.hpp"
+
+#include <fmt/format.h>
+
+#include <cctype>
+
+#include "graph/file_io.hpp"
+#include "report/plots.hpp"
+
+namespace remate {
+namespace {
+
+Plan checked_plan(const Graph& graph, const Plan& plan, const ReportOptions& options) {
+  const std::size_t readings = options.measured_bytes.size();
+  if (readings != 0 && readings != plan.steps.size()) {
+    throw InputError(fmt::format("there are {} measurements for a plan of {} steps", readings,
+                                 plan.steps.size()));
+  }
+  if (!(options.time_limit > 0)) {
+    throw InputError(
+        fmt::format("the time limit must be more than zero, not {}", options.time_limit));
+  }
+  return verify(graph, plan);
+}
+
+Tradeoff tradeoff_of(const Graph& graph, const Plan& plan, const ReportOptions& options) {
+  return find_tradeoff(graph, plan,
+                       {.time_limit = options.time_limit, .on_progress = options.on_progress});
+}
+
+Drawing draw(const Graph& graph, const Plan& plan, Plot plot, const ReportOptions& options) {
+  if (plot == Plot::curve) return curve_plot(graph, plan, tradeoff_of(graph, plan, options), {});
+  const Occupancy occupancy = find_occupancy(graph, plan.steps);
+  if (plot == Plot::schedule) return schedule_plot(graph, plan, occupancy, {.frame_height = 520});
+  return memory_plot(graph, plan, occupancy, options.measured_bytes, {});
+}
+
+}  // namespace
+
+void save_plot(const Graph& graph, const Plan& plan, Plot plot, const std::filesystem::path& path,
+               const ReportOptions& options) {
+  std::string extension = path.extension().string();
+  for (char& letter : extension) letter = std::tolower(static_cast<unsigned char>(letter));
+  if (extension != ".svg" && extension != ".png") {
+    throw InputError(display_name(path) + ": a plot's name must end in .svg or .png");
+  }
+  const Drawing drawing = draw(graph, checked_plan(graph, plan, options), plot, options);
+  write_text(path, extension == ".png" ? to_png(drawing) : to_svg(drawing));
+}
+
+}  // namespace remate

@@ -1,0 +1,31 @@
+// The figures behind a report's memory/time curve.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "remate/plan.hpp"
+
+namespace remate {
+
+struct TradeoffPoint {
+  Bytes bytes = 0;
+  double overhead = 0;
+};
+
+struct Baseline {
+  std::string solver;
+  TradeoffPoint point;
+};
+
+struct Tradeoff {
+  std::vector<TradeoffPoint> found;  // by budget, the tightest first
+  std::vector<TradeoffPoint> bound;  // at the same budgets
+  std::vector<Baseline> baselines;   // each rule's own schedule, if it takes this graph
+};
+
+// Plans from the lowest peak among `plan` and the baselines up to the plain peak. The options'
+// time limit is shared among the budgets.
+Tradeoff find_tradeoff(const Graph& graph, const Plan& plan, const PlanOptions& options);
+
+}  // namespace remate
