@@ -6,6 +6,7 @@
 #include "bindings.hpp"
 #include "capture/builder.hpp"
 #include "schedule/lower.hpp"
+#include "schedule/simulate.hpp"
 
 namespace remate::python {
 namespace {
@@ -29,9 +30,10 @@ void bind_records(nb::module_& module) {
            "bytes"_a, "view_of"_a = nb::none());
   nb::class_<NodeRecord>(module, "NodeRecord")
       .def(nb::init<std::string, std::string, std::string, Phase, Ids, std::vector<ValueRecord>,
-                    Ids, Ids, Effect, std::optional<double>, Bytes, Ids>(),
+                    Ids, Ids, Effect, std::optional<double>, Bytes, Ids, bool>(),
            nb::kw_only(), "name"_a, "kind"_a, "layer"_a, "phase"_a, "inputs"_a, "outputs"_a,
-           "writes"_a, "after"_a, "effect"_a, "seconds"_a.none(), "workspace"_a, "reusable"_a);
+           "writes"_a, "after"_a, "effect"_a, "seconds"_a.none(), "workspace"_a, "reusable"_a,
+           "is_block"_a = false);
 }
 
 void bind_program(nb::module_& module) {
@@ -69,6 +71,11 @@ void bind_capture(nb::module_& module) {
       .def("add_resident", &GraphBuilder::add_resident, "name"_a, "value"_a)
       .def("add_node", &GraphBuilder::add_node, "record"_a)
       .def("build", &GraphBuilder::build, "name"_a, "results"_a, "kept"_a);
+  module.def("verify", &verify, "graph"_a, "plan"_a);
+  module.def(
+      "memory_by_step",
+      [](const Graph& graph, const Plan& plan) { return simulate(graph, plan.steps).memory; },
+      "graph"_a, "plan"_a);
 }
 
 }  // namespace remate::python

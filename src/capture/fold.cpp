@@ -203,7 +203,9 @@ class Folder {
       inputs.reserve(record.inputs.size());
       for (const ValueId input : record.inputs) inputs.push_back(capture_.values[input].record);
       graph_.ops[id].cost = estimate_seconds(record.kind, inputs, record.outputs);
-      if (record.seconds) ratios.push_back(*record.seconds / graph_.ops[id].cost);
+      if (record.seconds && !record.is_block) {
+        ratios.push_back(*record.seconds / graph_.ops[id].cost);
+      }
     }
     std::sort(ratios.begin(), ratios.end());
     const double scale = ratios.empty() ? 1 : ratios[ratios.size() / 2];

@@ -41,6 +41,8 @@ struct NodeRecord {
   Bytes workspace = 0;
   // Inputs that the kernel overwrites with its first output if nothing else holds them.
   std::vector<ValueId> reusable;
+  // A loop or conditional. Its seconds are summed from its ops', which may be estimates.
+  bool is_block = false;
 };
 
 }  // namespace remate
