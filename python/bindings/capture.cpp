@@ -71,11 +71,16 @@ void bind_capture(nb::module_& module) {
       .def("add_resident", &GraphBuilder::add_resident, "name"_a, "value"_a)
       .def("add_node", &GraphBuilder::add_node, "record"_a)
       .def("build", &GraphBuilder::build, "name"_a, "results"_a, "kept"_a);
-  module.def("verify", &verify, "graph"_a, "plan"_a);
+  module.def(
+      "verify",
+      [](const Graph& graph, const BoundPlan& plan) {
+        return BoundPlan{verify(graph, plan), std::make_shared<const Graph>(graph)};
+      },
+      "graph"_a, "plan"_a);
   module.def(
       "memory_by_step",
-      [](const Graph& graph, const Plan& plan) { return simulate(graph, plan.steps).memory; },
-      "graph"_a, "plan"_a);
+      [](const BoundPlan& plan) { return simulate(plan.its_graph(), plan.steps).memory; },
+      "plan"_a);
 }
 
 }  // namespace remate::python
