@@ -1,11 +1,22 @@
-"""Train a Keras model on TensorFlow within a memory budget."""
+"""Train with TensorFlow and Keras within a memory budget."""
 
 from remate._frameworks import require
 
 require("tensorflow", "2.19", extra="tensorflow")
 require("keras", "3.8", extra="tensorflow")
 
+from remate.tensorflow._fit import Limit, limit_memory  # noqa: E402
+from remate.tensorflow._planned import PlannedFunction, function  # noqa: E402
 from remate.tensorflow._recorder import measure  # noqa: E402
 from remate.tensorflow._step import Step, capture, compile_step  # noqa: E402
 
-__all__ = ["Step", "capture", "compile_step", "measure"]
+__all__ = [
+    "Limit",
+    "PlannedFunction",
+    "Step",
+    "capture",
+    "compile_step",
+    "function",
+    "limit_memory",
+    "measure",
+]

@@ -1,13 +1,20 @@
 """The device that trains: the first GPU, or the host if there is none."""
 
+import functools
+
 import tensorflow as tf
 
 from remate import _core
 from remate.tensorflow import _private
 
 
+@functools.cache
 def on_gpu() -> bool:
     return bool(tf.config.list_logical_devices("GPU"))
+
+
+def training_type() -> str:
+    return "GPU" if on_gpu() else "CPU"
 
 
 def free_bytes() -> int:

@@ -1,5 +1,7 @@
 """Writes TensorFlow functions whose ops run strictly one after another."""
 
+import copy
+import dataclasses
 import itertools
 import weakref
 from collections.abc import Sequence
@@ -8,8 +10,9 @@ from typing import Any
 import tensorflow as tf
 
 from remate.tensorflow import _private
-from remate.tensorflow._nodes import Node
+from remate.tensorflow._nodes import Node, parse_device
 
+NAME_PREFIX = "remate_function_"
 _serial = itertools.count()
 
 
@@ -21,6 +24,13 @@ def make_definition(kind: str, name: str, **types: Any) -> Any:
             definition.attr[attribute.name].type = types[attribute.name].as_datatype_enum
         else:
             definition.attr[attribute.name].CopyFrom(attribute.default_value)
+    return definition
+
+
+def replace_definition(original: Any, kind: str, **types: Any) -> Any:
+    """A definition of another kind, with the name and device of the original."""
+    definition = make_definition(kind, original.name, **types)
+    definition.device = original.device
     return definition
 
 
@@ -39,22 +49,31 @@ def _output_names(node: Any) -> list[str]:
 class Function:
     """Registered with the runtime for as long as this object lives."""
 
-    def __init__(self, definition: Any) -> None:
-        self._name = definition.signature.name
-        self._output_count = len(definition.signature.output_arg)
+    def __init__(self, definition: Any, callees: Sequence["Function"]) -> None:
+        self.name = definition.signature.name
+        self._dtypes = [tf.as_dtype(output.type) for output in definition.signature.output_arg]
+        self._callees = callees
         self._options = _private.verbatim_options()
         _private.add_function(definition)
-        weakref.finalize(self, _private.remove_function, self._name).atexit = False
+        weakref.finalize(self, _private.remove_function, self.name).atexit = False
 
     def __call__(self, arguments: Sequence[Any]) -> list[Any]:
-        return _private.call_function(self._name, self._output_count, arguments, self._options)
+        return _private.call_function(self.name, len(self._dtypes), arguments, self._options)
+
+    def add_call(self, arguments: Sequence[Any]) -> list[Any]:
+        """Call it from the graph that is being traced, which then keeps it registered."""
+        return _private.add_call(self, self.name, self._dtypes, arguments, self._options)
 
 
 class FunctionWriter:
-    def __init__(self) -> None:
+    def __init__(self, *, is_body: bool = False) -> None:
         self._definition = _private.FunctionDef()
-        self._definition.signature.name = f"remate_{next(_serial)}"
+        self._definition.signature.name = f"{NAME_PREFIX}{next(_serial)}"
         self._definition.signature.is_stateful = True
+        # A caller that inlined it, or made its arguments constants, would optimise it after all.
+        self._definition.attr["_noinline"].b = not is_body
+        self._definition.attr["_nospecialize"].b = True
+        self.callees: list[Function] = []
         self._names: set[str] = set()
         self._previous: str | None = None
 
@@ -63,6 +82,14 @@ class FunctionWriter:
         name = f"remate_argument_{len(arguments)}"
         arguments.add(name=name, type=dtype.as_datatype_enum)
         return name
+
+    def begin_chain(self) -> None:
+        """The ops that follow belong to another device, and run beside those so far."""
+        if self._previous is not None:
+            name = f"remate_done_{len(self._definition.control_ret)}"
+            self._definition.signature.control_output.append(name)
+            self._definition.control_ret[name] = self._previous
+        self._previous = None
 
     def add(self, definition: Any, inputs: Sequence[str], name: str | None = None) -> list[str]:
         """Append an op and return the names of its outputs."""
@@ -85,7 +112,9 @@ class FunctionWriter:
             return outputs
         copy_name = f"{name or node.name}/copy"
         return [
-            self.add(make_definition("DeepCopy", copy_name, T=value.dtype), [output])[0]
+            self.add(
+                replace_definition(node.definition, "DeepCopy", T=value.dtype), [output], copy_name
+            )[0]
             for output, value in zip(outputs, node.outputs, strict=True)
         ]
 
@@ -94,10 +123,8 @@ class FunctionWriter:
         for index, (result, dtype) in enumerate(zip(results, dtypes, strict=True)):
             signature.output_arg.add(name=f"remate_result_{index}", type=dtype.as_datatype_enum)
             self._definition.ret[f"remate_result_{index}"] = result
-        if self._previous is not None:
-            signature.control_output.append("remate_done")
-            self._definition.control_ret["remate_done"] = self._previous
-        return Function(self._definition)
+        self.begin_chain()
+        return Function(self._definition, self.callees)
 
 
 class LoneOps:
@@ -129,5 +156,9 @@ class LoneOps:
             dtype = node.inputs[dying].dtype
             fill = make_definition("Fill", "dying_input", T=dtype, index_type=tf.int64)
             (inputs[dying],) = writer.add(fill, [inputs[dying], writer.argument(dtype)])
-        outputs = writer.add_node(node, inputs, self.NAME)
+        # Only the first device of each type is measured.
+        device_type = parse_device(node.definition.device)[0]
+        placed = dataclasses.replace(node, definition=copy.deepcopy(node.definition))
+        placed.definition.device = f"/device:{device_type}:0" if device_type else ""
+        outputs = writer.add_node(placed, inputs, self.NAME)
         return writer.finish(outputs, [value.dtype for value in node.outputs])

@@ -2,22 +2,48 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from remate._core import Phase
+from remate._errors import UnsupportedError
 from remate._probing import Probe
 
-_STRING_BYTES = 24  # a tstring; the text of a long one is outside the allocator
+# Handles: the text of a long string is outside the allocator, and a list's tensors count apart.
+_OBJECT_BYTES = {tf.string: 24, tf.variant: 64, tf.resource: 0}
 
 
 def size_in_bytes(dtype: Any, shape: tuple[int, ...]) -> int:
-    item_bytes: int = _STRING_BYTES if dtype == tf.string else dtype.size
+    item_bytes: int = _OBJECT_BYTES[dtype] if dtype in _OBJECT_BYTES else dtype.size
     return item_bytes * math.prod(shape)
+
+
+@dataclass(frozen=True)
+class Holding:
+    """The tensors in a TensorList, or in an Optional, which is a list of at most one entry."""
+
+    entry: tuple[Value, ...] = ()
+    """The largest that an entry's tensors can be."""
+    length: int = 0
+    exact: bool = True
+    """False: `length` is an upper bound."""
+    bytes: int = 0
+    """Of the entries that are neither borrowed nor its origin's."""
+    borrowed: frozenset[Value] = frozenset()
+    """Variables whose buffer it refers to. That costs one copy, if the variable is written."""
+    origin: Value | None = None
+    """The parameter of the enclosing body that it was made from, whose entries count outside."""
+    pushed: int = 0
+    """How much longer than its origin it can be."""
+
+    @property
+    def full_bytes(self) -> int:
+        return self.length * sum(value.full_bytes for value in self.entry)
 
 
 @dataclass(eq=False)
@@ -31,15 +57,26 @@ class Value:
     tensor: Any = None
     """What to pass for it, if it is resident and not part of the batch."""
     variable: Any = None
-    """The variable that it is a handle of."""
+    """The `TensorSpec` of the variable that it is a handle of."""
     view_of: Value | None = None
+    holding: Holding | None = None
     name: str = ""
 
     @property
     def bytes(self) -> int:
         if self.variable is not None:
             return size_in_bytes(self.variable.dtype, tuple(self.variable.shape))
-        return 0 if self.dtype == tf.resource else size_in_bytes(self.dtype, self.shape)
+        own = size_in_bytes(self.dtype, self.shape)
+        if self.holding is None:
+            return own
+        borrowed = () if self.holding.origin else self.holding.borrowed
+        return own + self.holding.bytes + sum(variable.bytes for variable in borrowed)
+
+    @property
+    def full_bytes(self) -> int:
+        """Its size if it shared nothing."""
+        inside = self.holding.full_bytes if self.holding else 0
+        return size_in_bytes(self.dtype, self.shape) + inside
 
     @property
     def storage(self) -> Value:
@@ -52,14 +89,15 @@ class Node:
     """A NodeDef without inputs."""
     inputs: list[Value]
     outputs: list[Value]
-    phase: Phase = Phase.FORWARD
     after: list[Node] = field(default_factory=list)
     writes: list[Value] = field(default_factory=list)
     ordered: bool = False
     """It has an effect besides its writes, so it runs once and in order."""
     copies: bool = False
     """Its outputs are copied, because the kernel may return part or all of another buffer."""
-    branches: list[list[Node]] = field(default_factory=list)
+    bodies: list[FlatStep] = field(default_factory=list)
+    """A conditional's branches, or a loop's condition and body."""
+    trips: int = 1
     probe: Probe = field(default_factory=Probe)
 
     @property
@@ -78,7 +116,18 @@ class Node:
         """Equal for nodes that call the same kernel, whatever their inputs."""
         attributes = self.definition.attr
         settings = [(key, attributes[key].SerializeToString()) for key in sorted(attributes)]
-        return (self.kind, self.definition.device, self.copies, *settings)
+        return (self.kind, parse_device(self.definition.device)[0], self.copies, *settings)
+
+
+def unsupported(node: Node, reason: str) -> UnsupportedError:
+    return UnsupportedError(f"Remate cannot plan op '{node.name}' ({node.kind}): {reason}")
+
+
+@functools.cache
+def parse_device(name: str) -> tuple[str | None, int]:
+    """The type and index. An op that is not placed has no type."""
+    spec = tf.DeviceSpec.from_string(name)
+    return spec.device_type, spec.device_index or 0
 
 
 class Constants:
@@ -111,3 +160,15 @@ class FlatStep:
     captured: list[Value]
     nodes: list[Node]
     results: list[Value]
+    kept: list[Value] = field(default_factory=list)
+    """Not returned, but held by something else from their making to the end."""
+
+    def with_bodies(self) -> Iterator[FlatStep]:
+        """This step, and every branch and loop body inside it."""
+        yield self
+        for node in self.nodes:
+            for body in node.bodies:
+                yield from body.with_bodies()
+
+    def all_nodes(self) -> list[Node]:
+        return [node for step in self.with_bodies() for node in step.nodes]

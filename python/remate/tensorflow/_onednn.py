@@ -9,7 +9,7 @@ from collections import defaultdict
 import tensorflow as tf
 
 from remate.tensorflow import _device, _private
-from remate.tensorflow._function import make_definition
+from remate.tensorflow._function import replace_definition
 from remate.tensorflow._nodes import FlatStep, Node, Value
 
 
@@ -20,7 +20,7 @@ def _can_fuse(convolution: Node, bias: Node) -> bool:
 
 
 def _become(node: Node, kind: str, convolution: Node, inputs: list[Value]) -> None:
-    definition = make_definition(kind, convolution.name)
+    definition = replace_definition(convolution.definition, kind)
     for key in list(definition.attr):
         if key in convolution.definition.attr:
             definition.attr[key].CopyFrom(convolution.definition.attr[key])
@@ -29,8 +29,12 @@ def _become(node: Node, kind: str, convolution: Node, inputs: list[Value]) -> No
 
 
 def fuse_biases(step: FlatStep) -> None:
-    if _device.on_gpu() or not _private.uses_onednn():
-        return
+    if not _device.on_gpu() and _private.uses_onednn():
+        for each in step.with_bodies():
+            _fuse(each)
+
+
+def _fuse(step: FlatStep) -> None:
     position = {node: index for index, node in enumerate(step.nodes)}
     awaited = {earlier for node in step.nodes for earlier in node.after}
     readers = defaultdict(list)

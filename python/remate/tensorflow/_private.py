@@ -1,4 +1,4 @@
-"""Every use of TensorFlow's private interfaces."""
+"""Every use of the private interfaces of TensorFlow and Keras."""
 
 import contextlib
 import ctypes
@@ -12,11 +12,12 @@ import tensorflow as tf
 from remate._errors import UnsupportedError
 
 try:
+    from keras.src.backend.tensorflow import trainer
     from tensorflow.core.framework import function_pb2
     from tensorflow.python.client import device_lib
-    from tensorflow.python.eager import context, execute
-    from tensorflow.python.framework import op_def_registry
-    from tensorflow.python.ops import control_flow_util_v2
+    from tensorflow.python.eager import context, execute, record
+    from tensorflow.python.framework import composite_tensor, op_def_registry, ops
+    from tensorflow.python.ops import control_flow_util_v2, handle_data_util
     from tensorflow.python.profiler.internal import _pywrap_profiler
     from tensorflow.python.util import _pywrap_util_port
     from tensorflow.tsl.profiler.protobuf import xplane_pb2
@@ -27,11 +28,35 @@ except ImportError as error:
     ) from error
 
 FunctionDef = function_pb2.FunctionDef
+CompositeTensor = composite_tensor.CompositeTensor
+EagerTensor = ops.EagerTensor
+shape_of = EagerTensor._shape_tuple
+eager_mode = context.eager_mode
+is_taping = record.could_possibly_record
 
 
 @functools.cache
 def op_def(kind: str) -> Any:
     return op_def_registry.get(kind)
+
+
+def variable_spec(handle: Any) -> Any:
+    """The dtype and shape behind a resource handle, or None if it is not a variable's."""
+    described = handle_data_util.get_handle_data(handle)
+    if described is None or len(described.shape_and_type) != 1:
+        return None
+    (only,) = described.shape_and_type
+    return tf.TensorSpec(tf.TensorShape(only.shape), tf.as_dtype(only.dtype))
+
+
+def late_arguments(concrete: Any) -> list[Any]:
+    """Arguments that TensorFlow makes anew for each call, such as a collective's key."""
+    makers = concrete.graph.deferred_external_captures
+    return list(tf.nest.flatten([make() for make in makers], expand_composites=True))
+
+
+def pack_results(concrete: Any, tensors: Sequence[Any]) -> Any:
+    return concrete.function_type.pack_output(tensors)
 
 
 def called_graph(op: Any, function_name: str, arguments: Sequence[Any]) -> Any:
@@ -62,6 +87,46 @@ def call_function(
     name: str, output_count: int, arguments: Sequence[Any], options: tuple[Any, ...]
 ) -> list[Any]:
     return list(execute.execute(name, output_count, arguments, options, context.context()))
+
+
+def add_call(
+    owner: object,
+    name: str,
+    dtypes: Sequence[Any],
+    arguments: Sequence[Any],
+    options: tuple[Any, ...],
+) -> list[Any]:
+    """Add a call of a registered function to the default graph, which then holds `owner`."""
+    graph = tf.compat.v1.get_default_graph()
+    vars(graph).setdefault("_remate_functions", []).append(owner)
+    inputs = [graph.capture(argument) for argument in arguments]
+    attribute = tf.compat.v1.AttrValue
+    attributes = {
+        "Tin": attribute(list={"type": [each.dtype.as_datatype_enum for each in inputs]}),
+        "Tout": attribute(list={"type": [dtype.as_datatype_enum for dtype in dtypes]}),
+        "f": attribute(func={"name": name}),
+        "config_proto": attribute(s=options[-1]),
+    }
+    return list(graph.create_op("StatefulPartitionedCall", inputs, dtypes, attrs=attributes).outputs)
+
+
+def strategy_of(variables: Sequence[Any]) -> Any:
+    """The strategy in whose scope these Keras variables were made, or None."""
+    return next((getattr(each.value, "_distribute_strategy", None) for each in variables), None)
+
+
+def would_choose_xla(model: Any) -> bool:
+    """What `jit_compile="auto"` comes to for this model on this machine."""
+    return bool(model._resolve_auto_jit_compile())
+
+
+def is_fitting(model: Any) -> bool:
+    """Whether an evaluation is the validation inside `fit`."""
+    return getattr(model, "_eval_epoch_iterator", None) is not None
+
+
+def reduce_logs(logs: Any, strategy: Any) -> Any:
+    return trainer.reduce_per_replica(logs, strategy, reduction="auto")
 
 
 def uses_onednn() -> bool:

@@ -1,7 +1,7 @@
 """Measures each distinct op alone: its time, its workspace and the buffers that it reuses."""
 
 import bisect
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,16 +28,10 @@ class _Run:
     uses_onednn: bool
 
 
-def _all_nodes(nodes: list[Node]) -> Iterator[Node]:
-    for node in nodes:
-        yield node
-        for branch in node.branches:
-            yield from _all_nodes(branch)
-
-
 def _can_run_alone(node: Node) -> bool:
     has_effect = node.ordered and not node.kind.startswith(_HARMLESS_EFFECTS)
-    return not (node.is_view or node.writes or node.branches or has_effect)
+    is_opaque = any(value.dtype == tf.variant for value in (*node.inputs, *node.outputs))
+    return not (node.is_view or node.writes or node.bodies or has_effect or is_opaque)
 
 
 def _key(node: Node) -> tuple[Any, ...]:
@@ -80,8 +74,9 @@ class Prober:
 
     def measure(self, nodes: list[Node], batch: Mapping[Value, Any]) -> None:
         """Give each node its probe. `batch` holds real tensors to borrow, if there are any."""
-        keys = {node: _key(node) for node in _all_nodes(nodes) if _can_run_alone(node)}
-        new = {key: node for node, key in keys.items() if key not in self._probes}
+        keys = {node: _key(node) for node in nodes if _can_run_alone(node)}
+        # The first of equal nodes is the one on the first device.
+        new = {key: node for node, key in reversed(keys.items()) if key not in self._probes}
         if new:
             self._measure_distinct(new, batch)
         for node, key in keys.items():

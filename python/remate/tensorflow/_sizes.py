@@ -8,8 +8,9 @@ from typing import Any
 import tensorflow as tf
 
 from remate._errors import UnsupportedError
+from remate.tensorflow import _lists
 from remate.tensorflow._function import LoneOps
-from remate.tensorflow._nodes import Constants, Node, Value
+from remate.tensorflow._nodes import Constants, Node, Value, unsupported
 
 _LARGEST_FOLDED = 64  # elements: enough for any shape, axis list or permutation
 _SHAPE_READERS: dict[str, Callable[[tuple[int, ...]], Any]] = {
@@ -20,10 +21,7 @@ _SHAPE_READERS: dict[str, Callable[[tuple[int, ...]], Any]] = {
 }
 # Each unknown dimension of their outputs counts some of the first input's elements.
 _SELECTING = {"Where", "Unique", "UniqueWithCounts", "ListDiff"}
-
-
-def unsupported(node: Node, reason: str) -> UnsupportedError:
-    return UnsupportedError(f"Remate cannot plan op '{node.name}' ({node.kind}): {reason}")
+_SLICING = {"Slice", "StridedSlice"}
 
 
 def _stand_in(value: Value, content: Any) -> Any:
@@ -43,6 +41,19 @@ def _match_bounds(values: list[Value]) -> None:
             value.shape = tuple(map(max, value.shape, other.shape))
 
 
+def _bound_slice(node: Node, shape: Any) -> tuple[int, ...]:
+    """A slice whose ends are computed is no larger than the whole."""
+    whole = node.inputs[0].shape
+    attributes = node.definition.attr
+    if node.kind == "StridedSlice":
+        if attributes["ellipsis_mask"].i or attributes["new_axis_mask"].i:
+            whole = (max(whole),) * shape.rank
+        else:
+            dropped = attributes["shrink_axis_mask"].i
+            whole = tuple(size for axis, size in enumerate(whole) if not dropped >> axis & 1)
+    return tuple(most if size is None else size for size, most in zip(shape, whole, strict=True))
+
+
 class Sizer:
     def __init__(self, constants: Constants, lone_ops: LoneOps) -> None:
         self._constants = constants
@@ -52,14 +63,16 @@ class Sizer:
     def outputs(self, node: Node, traced: list[Any]) -> list[Value]:
         """Values for the node's traced outputs. Constant ones come back resident."""
         dtypes = [tensor.dtype for tensor in traced]
+        if tf.variant in (*dtypes, *(value.dtype for value in node.inputs)):
+            return _lists.outputs(node, traced, self.known)
         if node.kind in _SHAPE_READERS:
             read = _SHAPE_READERS[node.kind]
             return [
-                self._known(read(source.shape), dtype, source.exact)
+                self.known(read(source.shape), dtype, source.exact)
                 for source, dtype in zip(node.inputs, dtypes, strict=True)
             ]
         if node.kind == "VariableShape" and node.inputs[0].variable is not None:
-            return [self._known(tuple(node.inputs[0].variable.shape), dtypes[0], exact=True)]
+            return [self.known(tuple(node.inputs[0].variable.shape), dtypes[0], exact=True)]
 
         shapes = [tensor.shape for tensor in traced]
         is_static = all(shape.is_fully_defined() for shape in shapes)
@@ -73,7 +86,7 @@ class Sizer:
         is_small = all((shape.num_elements() or 0) <= _LARGEST_FOLDED for shape in shapes)
         if is_small and self._is_constant(node) and traced:
             return [
-                self._known(content.numpy(), content.dtype, exact_inputs)
+                self.known(content.numpy(), content.dtype, exact_inputs)
                 for content in self._evaluate(node, dtypes)
             ]
 
@@ -87,13 +100,14 @@ class Sizer:
                 most = math.prod(node.inputs[0].shape)
                 bound = tuple(most if size is None else size for size in shape)
                 values.append(Value(tensor.dtype, bound, exact=False))
+            elif node.kind in _SLICING and shape.rank is not None:
+                values.append(Value(tensor.dtype, _bound_slice(node, shape), exact=False))
             else:
-                raise unsupported(
-                    node, "the size of its output depends on data; give it a fixed shape"
-                )
+                advice = "use_cudnn=False" if "Cudnn" in node.kind else "a fixed shape"
+                raise unsupported(node, f"the size of its output depends on data; give it {advice}")
         return values
 
-    def _known(self, elements: Any, dtype: Any, exact: bool) -> Value:
+    def known(self, elements: Any, dtype: Any, exact: bool) -> Value:
         constant = self._constants.get(elements, dtype)
         return constant if exact else Value(dtype, constant.shape, False, constant.content)
 

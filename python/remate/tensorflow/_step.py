@@ -1,42 +1,22 @@
 """The budgeted training step."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from remate import _core
 from remate._errors import UnsupportedError
-from remate._planner import Planner
-from remate.tensorflow import _device
-from remate.tensorflow._flatten import flatten
-from remate.tensorflow._function import Function, LoneOps
-from remate.tensorflow._nodes import Constants
-from remate.tensorflow._onednn import fuse_biases
-from remate.tensorflow._probe import Prober
-from remate.tensorflow._program import CapturedStep
-from remate.tensorflow._sizes import Sizer
-from remate.tensorflow._trace import Training, make_training, trace
-
-_BASELINE = "the same ops run once each, with Grappler off"
-
-
-def _is_array(leaf: Any) -> bool:
-    if isinstance(leaf, tf.SparseTensor | tf.RaggedTensor):
-        raise UnsupportedError(f"a {type(leaf).__name__} has no fixed size: make the batch dense")
-    return isinstance(leaf, tf.TensorSpec) or hasattr(leaf, "__array__")
-
-
-def _spec(leaf: Any) -> Any:
-    if not _is_array(leaf):
-        return leaf
-    if not hasattr(leaf, "dtype"):
-        leaf = np.asarray(leaf)
-    if not tf.TensorShape(leaf.shape).is_fully_defined():
-        raise ValueError(f"the batch needs a full shape to be sized, not {leaf.shape}")
-    return tf.TensorSpec(leaf.shape, leaf.dtype)
+from remate.tensorflow._capture import Capturer
+from remate.tensorflow._planned import (
+    ChoosePlan,
+    PlannedFunction,
+    Subject,
+    capture_call,
+    is_in_replica,
+    make_planner,
+)
+from remate.tensorflow._training import Training, make_training, run_step
 
 
 def _with_arrays(item: Any) -> Any:
@@ -52,97 +32,68 @@ def _with_arrays(item: Any) -> Any:
 
 
 def _make_batch(training: Training, args: Any, kwargs: Any) -> Any:
-    if not tf.executing_eagerly():
-        raise UnsupportedError("call Remate outside tf.function: it builds its own graph")
     if training.loss is not None and len(args) + len({"x", "y"} & set(kwargs)) < 2:
         raise TypeError("this step has a loss, so call it with both x and y")
+    for leaf in tf.nest.flatten((args, kwargs)):
+        if isinstance(leaf, tf.SparseTensor | tf.RaggedTensor):
+            kind = type(leaf).__name__
+            raise UnsupportedError(f"a {kind} has no fixed size: make the batch dense")
     return tuple(_with_arrays(argument) for argument in args), _with_arrays(kwargs)
 
 
-class _Capturer:
-    """Holds what the captures of one step share."""
-
-    def __init__(self, training: Training) -> None:
-        self._training = training
-        self._constants = Constants()
-        lone_ops = LoneOps()
-        self._sizer = Sizer(self._constants, lone_ops)
-        self._prober = Prober(lone_ops)
-
-    def capture(
-        self, batch: Any, *, predictions: bool, probe: bool, tensors: list[Any]
-    ) -> tuple[Any, CapturedStep]:
-        specs = tf.nest.map_structure(_spec, batch)
-        traced, phase_starts = trace(self._training, specs, predictions)
-        flat = flatten(traced, phase_starts, self._constants, self._sizer)
-        fuse_biases(flat)
-        if probe:
-            self._prober.measure(flat.nodes, dict(zip(flat.batch, tensors, strict=False)))
-        variables = self._training.variables()
-        return traced, CapturedStep(flat, self._constants, variables, self._training.model.name)
+def _check_distributed(strategy: Any, batch: Any) -> None:
+    is_split = any(
+        isinstance(leaf, tf.distribute.DistributedValues) for leaf in tf.nest.flatten(batch)
+    )
+    if len(strategy.extended.worker_devices) > 1 and not is_split:
+        raise ValueError(
+            "every replica would train on this whole batch: take batches from "
+            "strategy.experimental_distribute_dataset(dataset)"
+        )
 
 
-@dataclass(frozen=True)
-class _Variant:
-    """The step for one shape of batch."""
-
-    traced: Any  # owns the functions that conditionals call
-    graph: _core.Graph
-    plan: _core.Plan
-    function: Function
-    fixed_arguments: list[Any]
+def _trainable_state(model: Any) -> tuple[int, ...]:
+    return tuple(map(id, model.trainable_variables))
 
 
 class Step:
     """A training step that stays within a budget. Make one with `compile_step`."""
 
-    def __init__(self, training: Training, planner: Planner, predictions: bool) -> None:
+    def __init__(self, training: Training, choose_plan: ChoosePlan, predictions: bool) -> None:
+        def train(args: Any, kwargs: Any, with_predictions: bool) -> Any:
+            strategy = training.strategy
+            if strategy is None or is_in_replica():
+                outputs, loss, _ = run_step(training, args, kwargs)
+                return (outputs, loss) if with_predictions else loss
+            _check_distributed(strategy, (args, kwargs))
+            outputs, loss, _ = strategy.run(lambda *batch: run_step(training, *batch), (args, kwargs))
+            loss = strategy.reduce("SUM", loss, axis=None)
+            return (outputs, loss) if with_predictions else loss
+
+        model = training.model
+        subject = Subject(train, model.name, training.variables, lambda: _trainable_state(model))
+        self._function = PlannedFunction(subject, choose_plan)
         self._training = training
-        self._planner = planner
         self._predictions = predictions
-        self._capturer = _Capturer(training)
-        self._variants: dict[tuple[Any, ...], _Variant] = {}
-        self._latest: _Variant | None = None
 
     @property
     def plan(self) -> _core.Plan | None:
         """The plan that the latest call followed; None before the first."""
-        return self._latest.plan if self._latest else None
+        return self._function.plan
 
     @property
     def graph(self) -> _core.Graph | None:
         """The graph of that plan, with the update and the measured costs."""
-        return self._latest.graph if self._latest else None
+        return self._function.graph
 
     def __call__(self, *args: Any, predictions: bool | None = None, **kwargs: Any) -> Any:
         """Train on `x, y[, sample_weight]`, or on the model's own arguments if there is no loss.
 
         Returns the loss, or `(predictions, loss)`.
         """
-        predictions = self._predictions if predictions is None else predictions
         batch = _make_batch(self._training, args, kwargs)
-        tensors = [tf.convert_to_tensor(leaf) for leaf in tf.nest.flatten(batch) if _is_array(leaf)]
-        variant = self._variants.get(self._key(batch, predictions))
-        if variant is None:
-            variant = self._plan(batch, predictions, tensors)
-            self._variants[self._key(batch, predictions)] = variant  # the model is built by now
-        self._latest = variant
-        results = iter(variant.function(tensors + variant.fixed_arguments))
-        return tf.nest.map_structure(
-            lambda leaf: None if leaf is None else next(results), variant.traced.structured_outputs
-        )
-
-    def _key(self, batch: Any, predictions: bool) -> tuple[Any, ...]:
-        trainable = tuple(map(id, self._training.model.trainable_variables))
-        return repr(tf.nest.map_structure(_spec, batch)), predictions, trainable
-
-    def _plan(self, batch: Any, predictions: bool, tensors: list[Any]) -> _Variant:
-        traced, captured = self._capturer.capture(
-            batch, predictions=predictions, probe=True, tensors=tensors
-        )
-        graph = captured.graph
-        plan = self._planner.plan(graph, lambda: _device.free_bytes() + graph.resident_bytes)
-        return _Variant(traced, graph, plan, *captured.write(plan))
+        self._training.build_optimizer()
+        return self._function(*batch, self._predictions if predictions is None else predictions)
 
 
 def compile_step(
@@ -165,7 +116,7 @@ def compile_step(
     """
     if optimizer is None:
         raise TypeError("compile_step needs a Keras optimizer, not None")
-    planner = Planner(budget, _BASELINE, verbose=verbose, time_limit=time_limit, seed=seed)
+    planner = make_planner(budget, verbose, time_limit, seed)
     return Step(make_training(model, loss, optimizer), planner, predictions)
 
 
@@ -179,4 +130,10 @@ def capture(
     """
     training = make_training(model, loss, optimizer)
     batch = _make_batch(training, args, kwargs)
-    return _Capturer(training).capture(batch, predictions=False, probe=probe, tensors=[])[1].graph
+    training.build_optimizer()
+
+    def differentiate(args: Any, kwargs: Any) -> Any:
+        return run_step(training, args, kwargs)[1:]
+
+    subject = Subject(differentiate, model.name, training.variables)
+    return capture_call(subject, Capturer(), batch, {}, probe=probe)

@@ -4,11 +4,11 @@ from collections import Counter
 
 import tensorflow as tf
 
-from remate.tensorflow._function import make_definition
+from remate.tensorflow._function import replace_definition
 from remate.tensorflow._nodes import Constants, FlatStep, Node, Value
 
 
-def copy_stale_reads(step: FlatStep) -> None:
+def _copy_stale_reads(step: FlatStep) -> None:
     """Turn a read into a copy where it is used after the variable's next write."""
     writes_so_far: Counter[Value] = Counter()
     origin: dict[Value, tuple[Node, int]] = {}
@@ -34,25 +34,34 @@ def copy_stale_reads(step: FlatStep) -> None:
     copy_if_stale(step.results, at_end=True)
 
 
-def assign_in_place(step: FlatStep, constants: Constants) -> list[Value]:
-    """Rewrite assignments, which swap buffers, as copies. Returns the values still swapped in."""
-    swapped = []
+def whole_range(constants: Constants) -> Value:
+    """The bounds of a slice that takes everything."""
+    return constants.get([], tf.int32)
+
+
+def _assign_in_place(step: FlatStep, constants: Constants) -> None:
+    """Rewrite assignments, which swap buffers, as copies."""
     for node in step.nodes:
         if node.kind != "AssignVariableOp":
             continue
         handle, value = node.inputs
         fits = handle.variable is not None and tuple(handle.variable.shape) == value.shape
         if fits and value.exact and value.dtype.is_floating:  # GPUs lack the other kernels
-            whole = constants.get([], tf.int32)
+            whole = whole_range(constants)
             node.inputs = [handle, whole, whole, whole, value]
-            node.definition = make_definition(
-                "ResourceStridedSliceAssign", node.name, T=value.dtype, Index=tf.int32
+            node.definition = replace_definition(
+                node.definition, "ResourceStridedSliceAssign", T=value.dtype, Index=tf.int32
             )
         else:
-            swapped.append(value)
-    return swapped
+            step.kept.append(value)
+
+
+def keep_in_place(step: FlatStep, constants: Constants) -> None:
+    for each in step.with_bodies():
+        _copy_stale_reads(each)
+        _assign_in_place(each, constants)
 
 
 def makes_reads_copy(node: Node) -> bool:
     """After a sparse access, TensorFlow copies the variable on each read until told not to."""
-    return node.kind.startswith("Resource") or bool(node.branches)
+    return node.kind.startswith("Resource") or bool(node.bodies)

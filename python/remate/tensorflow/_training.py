@@ -1,5 +1,6 @@
-"""Traces a Keras training step: forward, loss, regularisers, backward and update."""
+"""A Keras training step: forward, loss, regularisers, backward and update."""
 
+import contextlib
 import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ import keras
 import tensorflow as tf
 
 from remate._errors import UnsupportedError
+from remate.tensorflow import _private
 
 
 @dataclass(frozen=True)
@@ -18,26 +20,46 @@ class Training:
     """A callable, a list or dict of them with one for each output, or None."""
     optimizer: Any
     """None: the step returns the gradients instead of applying them."""
+    strategy: Any
+    """The `tf.distribute` strategy that the model was made under, or None."""
+
+    def build_optimizer(self) -> None:
+        """Otherwise `tf.function` traces twice."""
+        if self.optimizer is not None and self.model.built and not self.optimizer.built:
+            with tf.init_scope(), _scope(self.strategy):
+                self.optimizer.build(self.model.trainable_variables)
 
     def variables(self) -> list[Any]:
         optimizer_state = [] if self.optimizer is None else self.optimizer.variables
         return [*self.model.variables, *optimizer_state]
 
 
-def make_training(model: Any, loss: Any, optimizer: Any) -> Training:
+def _scope(strategy: Any) -> Any:
+    is_needed = strategy is not None and not tf.distribute.has_strategy()
+    return strategy.scope() if is_needed else contextlib.nullcontext()
+
+
+def check_backend() -> None:
     if keras.backend.backend() != "tensorflow":
         raise UnsupportedError(
-            f"Keras is running on {keras.backend.backend()}: set KERAS_BACKEND=tensorflow"
+            f"Keras is running on {keras.backend.backend()}, and Remate plans Keras models on "
+            "TensorFlow: set KERAS_BACKEND=tensorflow before Keras is imported"
         )
+
+
+def make_training(model: Any, loss: Any, optimizer: Any) -> Training:
+    check_backend()
     if not isinstance(model, keras.layers.Layer):
         raise TypeError(f"model must be a Keras 3 model or layer, not {type(model).__name__}")
     if loss is not None:
         loss = tf.nest.map_structure(
             lambda each: None if each is None else keras.losses.get(each), loss
         )
+    strategy = _private.strategy_of(model.variables)
     if optimizer is not None:
-        optimizer = keras.optimizers.get(optimizer)
-    return Training(model, loss, optimizer)
+        with _scope(strategy):
+            optimizer = keras.optimizers.get(optimizer)
+    return Training(model, loss, optimizer, strategy)
 
 
 def _one_loss(loss: Any, y: Any, prediction: Any, weight: Any) -> Any:
@@ -106,42 +128,25 @@ def _self_supervised(model: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
     return outputs, []
 
 
-def trace(training: Training, specs: Any, with_predictions: bool) -> tuple[Any, list[int]]:
-    """Returns the concrete function, and the op counts at which backward and the update begin.
-
-    `specs` is a pair of positional and keyword arguments.
-    """
+def run_step(training: Training, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
+    """Returns the predictions, the loss, and the gradients if there is no optimizer."""
     model, optimizer = training.model, training.optimizer
-    if tf.distribute.has_strategy() or any(
-        isinstance(variable.value, tf.distribute.DistributedValues) for variable in model.variables
-    ):
-        raise UnsupportedError("Remate does not plan steps under a tf.distribute strategy")
-    if optimizer is not None and model.built and not optimizer.built:
-        optimizer.build(model.trainable_variables)  # or tf.function would trace twice
-    phase_starts: list[int] = []
-
-    def step(batch: Any) -> Any:
-        args, kwargs = batch
-        graph = tf.compat.v1.get_default_graph()
-        with tf.GradientTape() as tape:
-            if training.loss is None:
-                predictions, terms = _self_supervised(model, args, kwargs)
-            else:
-                predictions, terms = _supervised(training, *args, **kwargs)
-            penalties = model.losses
-            if penalties:
-                terms.append(tf.add_n([tf.reduce_sum(penalty) for penalty in penalties]))
-            loss = sum((tf.cast(term, terms[0].dtype) for term in terms[1:]), terms[0])
-            scaled = loss if optimizer is None else optimizer.scale_loss(loss)
-        variables = model.trainable_variables
-        if not variables:
-            raise ValueError(f"model '{model.name}' has no trainable weights")
-        phase_starts[:] = [len(graph.get_operations())]
-        gradients = tape.gradient(scaled, variables)
-        phase_starts.append(len(graph.get_operations()))
-        if optimizer is None:
-            return loss, [gradient for gradient in gradients if gradient is not None]
-        optimizer.apply(gradients, variables)
-        return (predictions, loss) if with_predictions else loss
-
-    return tf.function(step).get_concrete_function(specs), phase_starts
+    with tf.GradientTape() as tape:
+        if training.loss is None:
+            predictions, terms = _self_supervised(model, args, kwargs)
+        else:
+            predictions, terms = _supervised(training, *args, **kwargs)
+        penalties = model.losses
+        if penalties:
+            total = tf.add_n([tf.reduce_sum(penalty) for penalty in penalties])
+            terms.append(tf.nn.scale_regularization_loss(total) if training.strategy else total)
+        loss = sum((tf.cast(term, terms[0].dtype) for term in terms[1:]), terms[0])
+        scaled = loss if optimizer is None else optimizer.scale_loss(loss)
+    variables = model.trainable_variables
+    if not variables:
+        raise ValueError(f"model '{model.name}' has no trainable weights")
+    gradients = tape.gradient(scaled, variables)
+    if optimizer is None:
+        return predictions, loss, [gradient for gradient in gradients if gradient is not None]
+    optimizer.apply(gradients, variables)
+    return predictions, loss, []

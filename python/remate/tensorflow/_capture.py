@@ -1,0 +1,111 @@
+"""From a concrete function to the core's graphs, and from their plans to a function that runs."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from remate import _core
+from remate.tensorflow import _replicas, _variables
+from remate.tensorflow._flatten import flatten
+from remate.tensorflow._function import Function, FunctionWriter, LoneOps
+from remate.tensorflow._nodes import Constants, FlatStep, Value
+from remate.tensorflow._onednn import fuse_biases
+from remate.tensorflow._probe import Prober
+from remate.tensorflow._program import CapturedStep
+from remate.tensorflow._sizes import Sizer
+
+# For scalars that TensorFlow caches while it traces, and the constants of later batch shapes.
+_BOOKKEEPING_BYTES = 8192
+
+
+def _buffers(variables: Iterable[Any]) -> Iterator[tuple[str, Any]]:
+    """The name and the variable on each device, for Keras's variables and TensorFlow's."""
+    for variable in variables:
+        is_own = isinstance(variable, tf.Variable)
+        name, own = (variable.name, variable) if is_own else (variable.path, variable.value)
+        for part in own.values if isinstance(own, tf.distribute.DistributedValues) else [own]:
+            yield name, part
+
+
+def _name_variables(step: FlatStep, variables: Iterable[Any]) -> None:
+    """Those that the step does not use are in memory all the same."""
+    known = {id(value.tensor): value for value in step.captured}
+    for name, variable in _buffers(variables):
+        handle = variable.handle
+        if id(handle) not in known and variable.shape.is_fully_defined():
+            spec = tf.TensorSpec(variable.shape, variable.dtype)
+            known[id(handle)] = Value(tf.resource, (), tensor=handle, variable=spec)
+            step.captured.append(known[id(handle)])
+        if id(handle) in known:
+            known[id(handle)].name = name
+
+
+class _Arguments(dict[Value, str]):
+    """Makes a resident an argument when it is first used."""
+
+    def __init__(self, writer: FunctionWriter, batch: list[Value]) -> None:
+        super().__init__({value: writer.argument(value.dtype) for value in batch})
+        self._writer = writer
+        self.fixed: list[Any] = []
+
+    def __missing__(self, value: Value) -> str:
+        self.fixed.append(value.tensor)
+        return self.setdefault(value, self._writer.argument(value.dtype))
+
+
+class Captured:
+    """A step as one graph for each device."""
+
+    def __init__(self, step: FlatStep, constants: Constants, name: str, reserve: int) -> None:
+        self._step = step
+        parts, self._received = _replicas.split(step, constants)
+        for part in parts:
+            part.captured.append(Value(tf.uint8, (_BOOKKEEPING_BYTES,), name="bookkeeping"))
+            if reserve:
+                part.captured.append(Value(tf.uint8, (reserve // len(parts),), name="reserve"))
+        self._parts = [CapturedStep(part, name) for part in parts]
+        self._parts.sort(key=lambda part: -part.graph.plain_peak_bytes)
+        self.graphs = [part.graph for part in self._parts]
+        """The largest comes first."""
+
+    def write(self, plans: Sequence[_core.Plan]) -> tuple[Function, list[Any]]:
+        """The function that follows the plans, and the arguments that come after the batch."""
+        writer = FunctionWriter()
+        arguments = _Arguments(writer, self._step.batch)
+        arguments.update(self._received)
+        names: dict[Value, str] = {}
+        for part, plan in zip(self._parts, plans, strict=True):
+            names.update(part.write(plan, writer, arguments))
+        results = self._step.results
+        function = writer.finish([names[each] for each in results], [each.dtype for each in results])
+        return function, arguments.fixed
+
+
+class Capturer:
+    """Holds what the captures of one step share."""
+
+    def __init__(self) -> None:
+        self.constants = Constants()
+        lone_ops = LoneOps()
+        self.sizer = Sizer(self.constants, lone_ops)
+        self.prober = Prober(lone_ops)
+
+    def capture(
+        self,
+        concrete: Any,
+        name: str,
+        *,
+        probe: bool,
+        tensors: Sequence[Any] = (),
+        variables: Iterable[Any] = (),
+        reserve: int = 0,
+    ) -> Captured:
+        """`tensors` are the real arguments, for probes to borrow."""
+        step = flatten(concrete, self.constants, self.sizer)
+        fuse_biases(step)
+        if probe:
+            self.prober.measure(step.all_nodes(), dict(zip(step.batch, tensors, strict=False)))
+        _variables.keep_in_place(step, self.constants)
+        _name_variables(step, [*concrete.variables, *variables])
+        return Captured(step, self.constants, name, reserve)

@@ -1,0 +1,173 @@
+"""Keeps `model.fit` within a budget."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from remate import _core
+from remate._errors import UnsupportedError
+from remate.tensorflow import _device, _private
+from remate.tensorflow._nodes import size_in_bytes
+from remate.tensorflow._planned import ChoosePlan, PlannedFunction, Subject, make_planner
+from remate.tensorflow._training import check_backend
+
+_OWNER = "_remate_limit"
+_BATCHES_AHEAD = 2  # that the input pipeline is given room for, where it shares the device
+_NO_XLA = (
+    "XLA orders and fuses ops by itself, which would erase the plan: compile the model with "
+    "jit_compile=False"
+)
+
+
+def _variables(model: Any) -> list[Any]:
+    return [*model.variables, *(model.optimizer.variables if model.optimizer else [])]
+
+
+class Limit:
+    """A model's budget. Make one with `limit_memory`."""
+
+    def __init__(
+        self, model: Any, choose_plan: ChoosePlan, reserve: int | None, verbose: int
+    ) -> None:
+        self._model = model
+        self._choose_plan = choose_plan
+        self._reserve = reserve
+        self._verbose = verbose
+        self._training: PlannedFunction | None = None
+        self._turned_xla_off = False
+        if model.compiled:
+            # Keras does not record whether True was asked for, or was what "auto" came to.
+            self._settle_options(was_automatic=_private.would_choose_xla(model))
+        if earlier := vars(model).get(_OWNER):
+            earlier.remove()
+
+        # Keras would track and save what is set as an attribute.
+        self._patches: dict[str, Any] = {
+            _OWNER: self,
+            "compile": self._wrap_compile(model.compile),
+            "make_train_function": self._make_train_function,
+            "make_test_function": self._make_test_function,
+        }
+        self._replaced = {key: vars(model)[key] for key in self._patches if key in vars(model)}
+        vars(model).update(self._patches, train_function=None, test_function=None)
+
+    @property
+    def plan(self) -> _core.Plan | None:
+        """The plan that the latest training step followed; None before the first."""
+        return self._training.plan if self._training else None
+
+    @property
+    def graph(self) -> _core.Graph | None:
+        """The graph of that plan, with the measured costs."""
+        return self._training.graph if self._training else None
+
+    def remove(self) -> None:
+        """Let the model train as it did before."""
+        attributes = vars(self._model)
+        if attributes.get(_OWNER) is not self:
+            return
+        for key, patch in self._patches.items():
+            if attributes.get(key) is patch:
+                del attributes[key]
+        attributes.update(self._replaced, train_function=None, test_function=None)
+        if self._turned_xla_off:
+            self._model.jit_compile = True
+
+    def _wrap_compile(self, original: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(original)
+        def compile_model(*args: Any, **kwargs: Any) -> None:
+            if kwargs.get("jit_compile") is True:
+                raise UnsupportedError(_NO_XLA)
+            original(*args, **kwargs)
+            self._turned_xla_off = False
+            self._settle_options(was_automatic=_private.would_choose_xla(self._model))
+
+        return compile_model
+
+    def _settle_options(self, *, was_automatic: bool) -> None:
+        model = self._model
+        if model.run_eagerly:
+            raise UnsupportedError("an eager step has no graph to plan: set run_eagerly=False")
+        if model.jit_compile and not was_automatic:
+            raise UnsupportedError(_NO_XLA)
+        if model.jit_compile:
+            model.jit_compile = False
+            self._turned_xla_off = True
+            if self._verbose:
+                print('Remate turned jit_compile="auto" off: XLA would erase the plan.', flush=True)
+
+    def _reserve_for(self, tensors: Sequence[Any]) -> int:
+        replicas = len(self._model.distribute_strategy.extended.worker_devices)
+        if self._reserve is not None:
+            return self._reserve * replicas
+        batch = sum(size_in_bytes(tensor.dtype, tuple(tensor.shape)) for tensor in tensors)
+        return 0 if _device.on_gpu() else _BATCHES_AHEAD * batch
+
+    def _plan_step(self, step: Callable[[Any], Any]) -> PlannedFunction:
+        model = self._model
+        self._settle_options(was_automatic=False)
+
+        @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
+        def on_batch(batch: Any) -> Any:
+            strategy = model.distribute_strategy
+            return _private.reduce_logs(strategy.run(step, args=(batch,)), strategy)
+
+        # As in plain Keras, freezing a layer takes effect at the next `compile`.
+        subject = Subject(on_batch, model.name, lambda: _variables(model), reserve=self._reserve_for)
+        return PlannedFunction(subject, self._choose_plan)
+
+    def _over_batches(self, planned: PlannedFunction) -> Callable[[Iterator[Any]], Any]:
+        def run(batches: Iterator[Any]) -> Any:
+            logs, has_run = None, False
+            for batch in itertools.islice(batches, self._model.steps_per_execution):
+                logs, has_run = planned(keras.tree.map_structure(_unless_absent, batch)), True
+                del batch  # before the next one is made
+            if not has_run:
+                raise StopIteration
+            return logs
+
+        return run
+
+    def _make_train_function(self, force: bool = False) -> None:
+        if force or self._model.train_function is None:
+            self._training = self._plan_step(self._model.train_step)
+            self._model.train_function = self._over_batches(self._training)
+
+    def _make_test_function(self, force: bool = False) -> None:
+        model = self._model
+        if not force and model.test_function is not None:
+            return
+        type(model).make_test_function(model, force=True)
+        plain = model.test_function
+        planned = self._over_batches(self._plan_step(model.test_step))
+        model.test_function = lambda batches: (planned if _private.is_fitting(model) else plain)(batches)
+
+
+def _unless_absent(leaf: Any) -> Any:
+    """Keras passes an input that is None through `tf.data` as an empty Optional."""
+    return None if isinstance(leaf, tf.experimental.Optional) else leaf
+
+
+def limit_memory(
+    model: Any,
+    budget: int | float | str = "auto",
+    *,
+    reserve: int | str | None = None,
+    verbose: int = 1,
+    time_limit: float | None = None,
+    seed: int = 0,
+) -> Limit:
+    """Change a Keras model in place, so that `fit` and `train_on_batch` stay within `budget`.
+
+    Call it before or after `compile`. `reserve` is set aside for batches that the input pipeline
+    holds ready: by default two on the CPU. The other arguments are those of `compile_step`.
+    """
+    check_backend()
+    if not isinstance(model, keras.Model):
+        raise TypeError(f"model must be a Keras 3 model, not {type(model).__name__}")
+    reserved = None if reserve is None else 0 if reserve == 0 else _core.parse_size(reserve)
+    return Limit(model, make_planner(budget, verbose, time_limit, seed), reserved, verbose)
