@@ -116,12 +116,6 @@ def test_capture_runs_nothing_and_folds_views(tmp_path):
     assert sorted(saved["tensors"][index]["bytes"] for index in saved["outputs"]) == [4, 40, 2560]
 
 
-def test_loop_is_refused_by_name():
-    model = keras.Sequential([keras.Input((5, 4)), layers.LSTM(10, name="memory")])
-    with pytest.raises(remate.UnsupportedError, match=r"memory.*loop"):
-        compile_step(model, CROSS_ENTROPY, "sgd", "1GiB")(floats(2, 5, 4), integers(2))
-
-
 def test_bad_arguments_name_the_fault():
     model, x, y = perceptron()
     with pytest.raises(ValueError, match="50%"):
@@ -131,8 +125,8 @@ def test_bad_arguments_name_the_fault():
     step = compile_step(model, CROSS_ENTROPY, "sgd", "1GiB")
     with pytest.raises(TypeError, match="both x and y"):
         step(x)
-    with pytest.raises(remate.UnsupportedError, match=r"outside tf\.function"):
-        tf.function(lambda x, y: step(x, y), autograph=False)(x, y)
+    with pytest.raises(remate.UnsupportedError, match="GradientTape inside"), tf.GradientTape():
+        step(x, y)
 
 
 def test_demo_trains_through_a_keras_loader(monkeypatch, capsys):

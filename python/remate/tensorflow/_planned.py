@@ -155,7 +155,7 @@ class PlannedFunction:
             return strategy.run(subject.body, args, kwargs)
 
         borrowed = tensors if tf.executing_eagerly() else []
-        with tf.init_scope():
+        with _private.eager_mode():
             traced = _trace(subject.body if strategy is None else on_each_replica, template)
             captured = self._capturer.capture(
                 traced,
