@@ -17,8 +17,7 @@ pytestmark = pytest.mark.kernels
 def recurrent(make_layer, *, masked=False):
     tokens = keras.Input((12,), dtype="int32")
     x = layers.Embedding(20, 16, mask_zero=masked)(tokens)
-    for _ in range(2):
-        x = make_layer()(tower(x, 3))
+    x = make_layer()(tower(x, 4))
     model = keras.Model(tokens, layers.Dense(CLASSES)(tower(x, 6)[:, -1]))
     return model, integers(256, 12, below=20), integers(256)
 
@@ -39,7 +38,7 @@ def test_recurrent_layer(make_layer, masked):
 
 
 def branch(x):
-    return tf.cond(tf.reduce_mean(x) > -9, lambda: tf.tanh(tf.sin(x) * x), lambda: x + 1)
+    return tf.cond(tf.reduce_mean(x) > -9, lambda: tf.tanh(tf.sin(x) * x), lambda: tf.exp(x[:1]) + x)
 
 
 def switch(x):

@@ -6,8 +6,14 @@ require("tensorflow", "2.19", extra="tensorflow")
 require("keras", "3.8", extra="tensorflow")
 
 from remate.tensorflow._fit import Limit, limit_memory  # noqa: E402
+from remate.tensorflow._gradients import (  # noqa: E402
+    gradients,
+    gradients_collection,
+    gradients_memory,
+    gradients_speed,
+)
 from remate.tensorflow._planned import PlannedFunction, function  # noqa: E402
-from remate.tensorflow._recorder import measure  # noqa: E402
+from remate.tensorflow._recorder import measure, peak_memory  # noqa: E402
 from remate.tensorflow._step import Step, capture, compile_step  # noqa: E402
 
 __all__ = [
@@ -17,6 +23,11 @@ __all__ = [
     "capture",
     "compile_step",
     "function",
+    "gradients",
+    "gradients_collection",
+    "gradients_memory",
+    "gradients_speed",
     "limit_memory",
     "measure",
+    "peak_memory",
 ]

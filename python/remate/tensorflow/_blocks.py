@@ -38,8 +38,14 @@ def _parameter(value: Value, *, varies: bool) -> Value:
     inner = _lists.like(value)
     inner.content = None if varies else value.content
     if held := value.holding:
-        inner.holding = Holding(held.entry, held.length, held.exact, origin=inner)
+        inner.holding = replace(held, bytes=0, borrowed=frozenset(), origin=inner, pushed=0)
     return inner
+
+
+def _in_branch(value: Value, name: str, index: int) -> Value:
+    """A branch of a gradient reads what the same branch of the forward conditional left."""
+    choices = value.holding.by_branch if value.holding and "_grad" in name else ()
+    return choices[index] if index < len(choices) else value
 
 
 def _alias(value: Value) -> Value:
@@ -63,15 +69,15 @@ def _unstable_variables(body: FlatStep) -> set[Value]:
 def _grown(outer: Holding, inner: Holding, times: int, *, is_read: bool = True) -> Holding:
     """A list after a body has changed it `times` times. `inner` is the body's result."""
     pushed = times * max(0, inner.pushed)
-    grown = Holding(
-        inner.entry,
-        outer.length + pushed,
-        outer.exact and inner.pushed == 0,
+    grown = replace(
+        inner,
+        length=outer.length + pushed,
+        exact=outer.exact and inner.pushed == 0,
         # What it shares with the input dies with that, unless something reads it later.
-        outer.bytes * is_read + times * inner.bytes,
-        inner.borrowed | (outer.borrowed if is_read else frozenset()),
-        outer.origin,
-        outer.pushed + pushed,
+        bytes=outer.bytes * is_read + times * inner.bytes,
+        borrowed=inner.borrowed | (outer.borrowed if is_read else frozenset()),
+        origin=outer.origin,
+        pushed=outer.pushed + pushed,
     )
     return _lists.capped(grown)
 
@@ -87,8 +93,10 @@ class Blocks:
         selector, *arguments = node.inputs
         passed = [value for value in dict.fromkeys(arguments) if value.tensor is None]
         choices = []
-        for name in branch_names(op):
-            inner = {value: _parameter(value, varies=False) for value in passed}
+        for index, name in enumerate(branch_names(op)):
+            inner = {
+                value: _parameter(_in_branch(value, name, index), varies=False) for value in passed
+            }
             graph = _private.called_graph(op, name, op.inputs[1:])
             nodes, results = self._flatten_body(graph, [inner.get(each, each) for each in arguments])
             node.bodies.append(FlatStep(list(inner.values()), [], nodes, results))
@@ -98,7 +106,10 @@ class Blocks:
 
         values = []
         for results in zip(*choices, strict=True):
-            value = functools.reduce(functools.partial(_lists.either, node), results)
+            if any(each.holding and each.holding.is_optional for each in results):
+                value = _lists.one_of_branches(results)
+            else:
+                value = functools.reduce(functools.partial(_lists.either, node), results)
             is_input = value.tensor is not None or value in passed
             if not is_input and value.dtype == tf.resource:
                 raise unsupported(node, "its branches return different variables")

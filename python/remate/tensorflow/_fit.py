@@ -101,9 +101,8 @@ class Limit:
                 print('Remate turned jit_compile="auto" off: XLA would erase the plan.', flush=True)
 
     def _reserve_for(self, tensors: Sequence[Any]) -> int:
-        replicas = len(self._model.distribute_strategy.extended.worker_devices)
         if self._reserve is not None:
-            return self._reserve * replicas
+            return self._reserve
         batch = sum(size_in_bytes(tensor.dtype, tuple(tensor.shape)) for tensor in tensors)
         return 0 if _device.on_gpu() else _BATCHES_AHEAD * batch
 
@@ -164,7 +163,7 @@ def limit_memory(
     """Change a Keras model in place, so that `fit` and `train_on_batch` stay within `budget`.
 
     Call it before or after `compile`. `reserve` is set aside for batches that the input pipeline
-    holds ready: by default two on the CPU. The other arguments are those of `compile_step`.
+    holds ready, over all local replicas: by default two on the CPU. The other arguments are those of `compile_step`.
     """
     check_backend()
     if not isinstance(model, keras.Model):

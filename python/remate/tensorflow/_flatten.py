@@ -47,8 +47,9 @@ def _may_share_rows(part: Value, whole: Value) -> bool:
 
 
 class Flattener:
-    def __init__(self, constants: Constants, sizer: Sizer) -> None:
+    def __init__(self, constants: Constants, sizer: Sizer, *, split_sums: bool = True) -> None:
         self.nodes: list[Node] = []
+        self._split_sums = split_sums
         self._constants = constants
         self._sizer = sizer
 
@@ -99,7 +100,7 @@ class Flattener:
         self._describe(node, op)
         if node.outputs and all(value.tensor is not None for value in node.outputs):
             return node.outputs
-        if op.type == "AddN" and self._is_ordered_sum(node):
+        if op.type == "AddN" and self._split_sums and self._is_ordered_sum(node):
             return [self._add_pairwise(node)]
         values = node.outputs
         # Only some outputs are constants. Their readers get those, and the op's own go unread.

@@ -1,5 +1,7 @@
 """Follows what TensorLists and Optionals hold. Loops and branches keep their activations there."""
 
+import functools
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -20,7 +22,7 @@ def like(value: Value) -> Value:
 def outline(value: Value) -> tuple[Any, ...]:
     """Equal for values that are sized alike."""
     held = value.holding
-    inside = held and (held.length, held.exact, *map(outline, held.entry))
+    inside = held and (held.length, held.exact, *map(outline, held.entry + held.by_branch))
     return value.shape, value.exact, id(value.content), inside
 
 
@@ -39,6 +41,14 @@ def either(node: Node, first: Value, second: Value) -> Value:
     return merged
 
 
+def one_of_branches(results: Sequence[Value]) -> Value:
+    """An Optional that each branch fills in its own way."""
+    held = [standing_alone(value.holding) for value in results if value.holding]
+    borrowed = frozenset().union(*(each.borrowed for each in held))
+    most = max(each.bytes for each in held)
+    return _variant(Holding((), 0, True, most, borrowed, is_optional=True, by_branch=(*results,)))
+
+
 def _merge_entries(node: Node, first: Sequence[Value], second: Sequence[Value]) -> Any:
     if not (first and second):
         return tuple(first or second)
@@ -46,6 +56,8 @@ def _merge_entries(node: Node, first: Sequence[Value], second: Sequence[Value]) 
 
 
 def _merge(node: Node, first: Holding, second: Holding, combine: Callable[..., int]) -> Holding:
+    if len(first.by_branch) != len(second.by_branch):
+        return one_of_branches([_variant(first), _variant(second)]).holding or first
     merged = Holding(
         _merge_entries(node, first.entry, second.entry),
         max(first.length, second.length),
@@ -54,6 +66,8 @@ def _merge(node: Node, first: Holding, second: Holding, combine: Callable[..., i
         first.borrowed | second.borrowed,
         first.origin or second.origin,
         max(first.pushed, second.pushed),
+        first.is_optional,
+        _merge_entries(node, first.by_branch, second.by_branch),
     )
     if first.origin and second.origin and (first.origin is not second.origin or combine is sum):
         return replace(merged, bytes=merged.full_bytes, origin=None)
@@ -115,14 +129,37 @@ def _variant(holding: Holding) -> Value:
     return Value(tf.variant, (), holding=holding)
 
 
+def _computed(holding: Holding) -> Holding:
+    """The same sizes, with elements that are no longer known."""
+    branches = [_variant(_computed(each.holding)) for each in holding.by_branch if each.holding]
+    return replace(holding, entry=tuple(map(like, holding.entry)), by_branch=tuple(branches))
+
+
+def _possible_entries(holding: Holding) -> list[tuple[Value, ...]]:
+    inner = [_possible_entries(each.holding) for each in holding.by_branch if each.holding]
+    return [holding.entry, *itertools.chain(*inner)]
+
+
+def _unwrap(node: Node, holding: Holding, traced: list[Any]) -> list[Value] | None:
+    wanted = [each.dtype for each in traced]
+    fitting = [each for each in _possible_entries(holding) if [v.dtype for v in each] == wanted]
+    if fitting:
+        return list(map(_read, functools.reduce(functools.partial(_merge_entries, node), fitting)))
+    if all(each.shape.is_fully_defined() for each in traced):
+        return [Value(each.dtype, tuple(each.shape)) for each in traced]
+    return None
+
+
 def _make(node: Node) -> Holding | None:
     """The list that an op without a list input makes."""
     inputs = node.inputs
     match node.kind:
-        case "EmptyTensorList" | "OptionalNone":
+        case "EmptyTensorList":
             return Holding()
+        case "OptionalNone":
+            return Holding(is_optional=True)
         case "OptionalFromValue":
-            return _store(node, Holding(), inputs, longer=1)
+            return _store(node, Holding(is_optional=True), inputs, longer=1)
         case "TensorListReserve":
             if inputs[1].content is None:
                 raise unsupported(node, "the list's size depends on data; give it a fixed size")
@@ -146,12 +183,12 @@ def _change(node: Node, holding: Holding) -> Holding | None:
                 raise unsupported(node, "the list has no largest size; use dynamic_size=False")
             return _store(node, holding, node.inputs[2:], longer=0)
         case "ZerosLike":
-            zeros = Holding(tuple(map(like, holding.entry)), holding.length, holding.exact)
+            zeros = _computed(replace(holding, borrowed=frozenset(), origin=None, pushed=0))
             return replace(zeros, bytes=zeros.full_bytes)
         case "AddN":
             for other in node.inputs[1:]:
                 holding = _merge(node, holding, other.holding or Holding(), sum)
-            return replace(holding, entry=tuple(map(like, holding.entry)))
+            return _computed(holding)
     return None
 
 
@@ -174,10 +211,8 @@ def _query(node: Node, holding: Holding, traced: list[Any], known: _Known) -> li
             return [Value(traced[0].dtype, (8,), exact=False)]
         case "OptionalHasValue":
             return [Value(tf.bool, ())]
-        case "OptionalGetValue" if holding.entry:
-            return list(map(_read, holding.entry))
-        case "OptionalGetValue" if all(each.shape.is_fully_defined() for each in traced):
-            return [Value(each.dtype, tuple(each.shape)) for each in traced]
+        case "OptionalGetValue":
+            return _unwrap(node, holding, traced)
     return None
 
 

@@ -40,10 +40,14 @@ class Holding:
     """The parameter of the enclosing body that it was made from, whose entries count outside."""
     pushed: int = 0
     """How much longer than its origin it can be."""
+    is_optional: bool = False
+    by_branch: tuple[Value, ...] = ()
+    """For a conditional's Optional, what each branch put there. These need not be alike."""
 
     @property
     def full_bytes(self) -> int:
-        return self.length * sum(value.full_bytes for value in self.entry)
+        own = self.length * sum(value.full_bytes for value in self.entry)
+        return max([own, *(value.full_bytes for value in self.by_branch)])
 
 
 @dataclass(eq=False)

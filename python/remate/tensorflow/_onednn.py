@@ -28,13 +28,16 @@ def _become(node: Node, kind: str, convolution: Node, inputs: list[Value]) -> No
     node.definition, node.inputs = definition, inputs
 
 
-def fuse_biases(step: FlatStep) -> None:
+def fuse_biases(step: FlatStep) -> dict[Node, Node]:
+    """Returns each node that is gone, with the one that took over its work."""
+    absorbed: dict[Node, Node] = {}
     if not _device.on_gpu() and _private.uses_onednn():
         for each in step.with_bodies():
-            _fuse(each)
+            absorbed.update(_fuse(each))
+    return absorbed
 
 
-def _fuse(step: FlatStep) -> None:
+def _fuse(step: FlatStep) -> dict[Node, Node]:
     position = {node: index for index, node in enumerate(step.nodes)}
     awaited = {earlier for node in step.nodes for earlier in node.after}
     readers = defaultdict(list)
@@ -45,14 +48,14 @@ def _fuse(step: FlatStep) -> None:
     def is_used(node: Node) -> bool:
         return bool(readers[node.outputs[0]]) or node.outputs[0] in step.results
 
-    absorbed = set()
+    absorbed: dict[Node, Node] = {}
     for node in step.nodes:
         if node.kind == "Conv2D" and node not in awaited and node.outputs[0] not in step.results:
             users = readers[node.outputs[0]]
             if len(users) == 1 and users[0].kind == "BiasAdd" and _can_fuse(node, users[0]):
                 inputs = [*node.inputs, users[0].inputs[1]]
                 _become(users[0], "_MklNativeConv2DWithBias", node, inputs)
-                absorbed.add(node)
+                absorbed[node] = users[0]
         elif node.kind == "Conv2DBackpropFilter" and is_used(node):
             sums = [
                 other
@@ -68,5 +71,6 @@ def _fuse(step: FlatStep) -> None:
                 nearest = min(sums, key=lambda other: abs(position[other] - position[node]))
                 _become(node, "_MklNativeConv2DBackpropFilterWithBias", node, node.inputs)
                 node.outputs += nearest.outputs
-                absorbed.add(nearest)
+                absorbed[nearest] = node
     step.nodes = [node for node in step.nodes if node not in absorbed]
+    return absorbed

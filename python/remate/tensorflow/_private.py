@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import weakref
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ try:
     from tensorflow.python.client import device_lib
     from tensorflow.python.eager import context, execute, record
     from tensorflow.python.framework import composite_tensor, op_def_registry, ops
-    from tensorflow.python.ops import control_flow_util_v2, handle_data_util
+    from tensorflow.python.ops import control_flow_util_v2, gradients_impl, handle_data_util
     from tensorflow.python.profiler.internal import _pywrap_profiler
     from tensorflow.python.util import _pywrap_util_port
     from tensorflow.tsl.profiler.protobuf import xplane_pb2
@@ -33,6 +34,10 @@ EagerTensor = ops.EagerTensor
 shape_of = EagerTensor._shape_tuple
 eager_mode = context.eager_mode
 is_taping = record.could_possibly_record
+copy_handle_data = handle_data_util.copy_handle_data
+plain_gradients = gradients_impl.gradients  # taken now, since users patch over it
+
+_callees: weakref.WeakKeyDictionary[Any, list[object]] = weakref.WeakKeyDictionary()
 
 
 @functools.cache
@@ -63,6 +68,15 @@ def called_graph(op: Any, function_name: str, arguments: Sequence[Any]) -> Any:
     """The body of a function that `op` calls, with the shapes of these arguments."""
     shapes = [argument.shape for argument in arguments]
     return control_flow_util_v2.get_func_graph(op, shapes, function_name)
+
+
+def replace_input(op: Any, position: int, tensor: Any) -> None:
+    op._update_input(position, tensor)
+
+
+def run_after(op: Any, earlier: Any) -> None:
+    """`tf.control_dependencies` omits the edge to a data input, and oneDNN then finds a cycle."""
+    op._add_control_input(earlier)
 
 
 def add_function(definition: Any) -> None:
@@ -98,7 +112,7 @@ def add_call(
 ) -> list[Any]:
     """Add a call of a registered function to the default graph, which then holds `owner`."""
     graph = tf.compat.v1.get_default_graph()
-    vars(graph).setdefault("_remate_functions", []).append(owner)
+    _callees.setdefault(graph, []).append(owner)
     inputs = [graph.capture(argument) for argument in arguments]
     attribute = tf.compat.v1.AttrValue
     attributes = {

@@ -154,7 +154,7 @@ def _borrow(value: Value, batch: Mapping[Value, Any]) -> Any:
     if value.tensor is not None:
         return value.tensor
     storage = value.storage
-    if storage.variable is not None:
+    if storage.variable is not None and storage.tensor is not None:
         tf.raw_ops.DisableCopyOnRead(resource=storage.tensor)
         whole = tf.raw_ops.ReadVariableOp(resource=storage.tensor, dtype=storage.variable.dtype)
     else:

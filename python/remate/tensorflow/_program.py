@@ -78,14 +78,14 @@ class Records:
 
     def __init__(self, residents: Sequence[Value]) -> None:
         self.builder = _core.GraphBuilder()
-        self.ids = {
-            value: self.builder.add_resident(value.name, _core.ValueRecord(value.shape, value.bytes))
-            for value in residents
-        }
+        self.ids = {}
+        for value in residents:
+            record = _core.ValueRecord(value.shape, 0 if value.view_of else value.bytes)
+            self.ids[value] = self.builder.add_resident(value.name, record)
         self.blocks: dict[Node, _Block] = {}
         self._numbers: dict[Node, int] = {}
 
-    def add(self, node: Node, phase: _core.Phase, effect: _core.Effect | None = None) -> None:
+    def add(self, node: Node, phase: _core.Phase) -> None:
         ids = self.ids
         if node.bodies:
             self.blocks[node] = _Block(node)
@@ -104,7 +104,7 @@ class Records:
             ],
             writes=[ids[value] for value in node.writes],
             after=[self._numbers[earlier] for earlier in node.after],
-            effect=effect or (_core.Effect.ORDERED if node.ordered else _core.Effect.NONE),
+            effect=_core.Effect.ORDERED if node.ordered else _core.Effect.NONE,
             seconds=measured.seconds,
             workspace=measured.workspace,
             reusable=[ids[node.inputs[position]] for position in node.probe.reusable],

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import bisect
 import contextlib
+import itertools
 import os
 import re
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -153,3 +155,26 @@ def measure(function: Callable[[], object]) -> Measurement:
         seconds = time.perf_counter() - start
     events = [event for piece in pieces for event in piece.events]
     return Measurement(_core.replay_allocations(events).peak_bytes, seconds)
+
+
+def peak_memory(run_metadata: Any) -> dict[str, int]:
+    """The most bytes that one traced `Session.run` had allocated at once, for each device.
+
+    The keys are "/cpu:0", "/gpu:0" and so on.
+    """
+    changes = defaultdict(list)
+    for device in run_metadata.step_stats.dev_stats:
+        for memory in (memory for node in device.node_stats for memory in node.memory):
+            gpu = re.match(r"GPU_(\d+)", memory.allocator_name)
+            changes[f"/gpu:{gpu[1]}" if gpu else "/cpu:0"] += [
+                (each.alloc_micros, each.alloc_bytes) for each in memory.allocation_records
+            ]
+    if not any(changes.values()):
+        raise ValueError(
+            "run_metadata holds no allocations: pass it to Session.run, with "
+            "options=RunOptions(trace_level=RunOptions.FULL_TRACE)"
+        )
+    return {
+        name: max(itertools.accumulate((size for _, size in sorted(records)), initial=0))
+        for name, records in changes.items()
+    }
