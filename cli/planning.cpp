@@ -69,6 +69,7 @@ std::vector<Option> with_planning_options(std::vector<Option> options) {
       options.end(),
       {{"candidates", "KIND", "chen-sqrt, chen-greedy: articulation (default) or linear"},
        {"segment-bytes", "SIZE", "chen-greedy: this segment size instead of a sweep"},
+       {"snapshots", "N", "revolve: this many snapshots instead of a sweep"},
        {"threshold", "X", "lp-rounding: this threshold instead of a sweep"},
        {"random-rounding", "", "lp-rounding: round at random instead"}});
   return options;
@@ -92,6 +93,9 @@ PlanOptions read_plan_options(const Arguments& arguments) {
   options.prove = arguments.has("prove");
   if (const auto text = arguments.text("candidates")) options.candidates = parse_candidates(*text);
   if (const auto text = arguments.text("segment-bytes")) options.segment_bytes = parse_size(*text);
+  if (const auto count = arguments.count("snapshots", 1, std::numeric_limits<int>::max())) {
+    options.snapshots = static_cast<int>(*count);
+  }
   if (arguments.has("keep")) options.keep = arguments.values.at("keep");
   options.threshold = arguments.number("threshold");
   options.random_rounding = arguments.has("random-rounding");

@@ -47,6 +47,7 @@ struct PlanOptions {
   bool prove = false;                    // tighten overhead_bound with an integer program
   std::optional<Candidates> candidates;  // chen-sqrt and chen-greedy; articulation by default
   std::optional<Bytes> segment_bytes;    // chen-greedy; by default it sweeps
+  std::optional<int> snapshots;          // revolve; by default it sweeps
   std::vector<std::string> keep;         // keep: names of tensors or ops
   std::optional<double> threshold;       // lp-rounding; by default it sweeps
   bool random_rounding = false;          // lp-rounding

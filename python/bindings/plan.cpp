@@ -83,8 +83,8 @@ void bind_plan(nb::module_& module) {
       [](const SharedGraph& graph, nb::handle budget, const std::string& solver,
          std::optional<double> time_limit, std::uint64_t seed, int threads, bool prove,
          const std::optional<std::string>& candidates, std::optional<Bytes> segment_bytes,
-         const std::optional<std::vector<std::string>>& keep, std::optional<double> threshold,
-         bool random_rounding) {
+         std::optional<int> snapshots, const std::optional<std::vector<std::string>>& keep,
+         std::optional<double> threshold, bool random_rounding) {
         const Budget parsed =
             budget.is_none() ? Budget{.kind = Budget::Kind::none} : to_budget(budget);
         PlanOptions options = interruptible_options(time_limit, seed);
@@ -93,6 +93,7 @@ void bind_plan(nb::module_& module) {
         options.prove = prove;
         if (candidates) options.candidates = parse_candidates(*candidates);
         options.segment_bytes = segment_bytes;
+        options.snapshots = snapshots;
         if (keep) options.keep = *keep;
         options.threshold = threshold;
         options.random_rounding = random_rounding;
@@ -101,13 +102,14 @@ void bind_plan(nb::module_& module) {
       },
       "graph"_a, "budget"_a = nb::none(), nb::kw_only(), "solver"_a = "auto",
       "time_limit"_a = nb::none(), "seed"_a = 0, "threads"_a = 0, "prove"_a = false,
-      "candidates"_a = nb::none(), "segment_bytes"_a = nb::none(), "keep"_a = nb::none(),
-      "threshold"_a = nb::none(), "random_rounding"_a = false,
+      "candidates"_a = nb::none(), "segment_bytes"_a = nb::none(), "snapshots"_a = nb::none(),
+      "keep"_a = nb::none(), "threshold"_a = nb::none(), "random_rounding"_a = false,
       nb::sig(
           "def plan(graph: Graph, budget: int | float | str | None = None, *, "
           "solver: str = 'auto', time_limit: float | None = None, seed: int = 0, "
           "threads: int = 0, prove: bool = False, candidates: str | None = None, "
-          "segment_bytes: int | None = None, keep: collections.abc.Sequence[str] | None = None, "
+          "segment_bytes: int | None = None, snapshots: int | None = None, "
+          "keep: collections.abc.Sequence[str] | None = None, "
           "threshold: float | None = None, random_rounding: bool = False) -> Plan"),
       "Plan a graph within a budget: bytes, '8GiB', '50%' or 'min'.\n\n"
       "A classic rule such as 'chen-sqrt' needs no budget. docs/solvers.md has each solver's\n"

@@ -97,7 +97,7 @@ class Plan:
         The curve plans other budgets, for about `time_limit` seconds in all.
         """
 
-def plan(graph: Graph, budget: int | float | str | None = None, *, solver: str = 'auto', time_limit: float | None = None, seed: int = 0, threads: int = 0, prove: bool = False, candidates: str | None = None, segment_bytes: int | None = None, keep: Sequence[str] | None = None, threshold: float | None = None, random_rounding: bool = False) -> Plan:
+def plan(graph: Graph, budget: int | float | str | None = None, *, solver: str = 'auto', time_limit: float | None = None, seed: int = 0, threads: int = 0, prove: bool = False, candidates: str | None = None, segment_bytes: int | None = None, snapshots: int | None = None, keep: Sequence[str] | None = None, threshold: float | None = None, random_rounding: bool = False) -> Plan:
     """
     Plan a graph within a budget: bytes, '8GiB', '50%' or 'min'.
 

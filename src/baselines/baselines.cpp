@@ -109,8 +109,9 @@ void enter_revolve(const Subject& subject, Contest& contest) {
     });
   };
   const int cuts = static_cast<int>(subject.forward.articulation.size());
-  if (!contest.has_budget()) {
-    enter(std::max<int>(1, std::bit_width(static_cast<unsigned>(cuts))));
+  if (subject.options.snapshots || !contest.has_budget()) {
+    const int logarithm = std::max<int>(1, std::bit_width(static_cast<unsigned>(cuts)));
+    enter(std::min(subject.options.snapshots.value_or(logarithm), cuts + 1));
     return;
   }
   for (int low = few_snapshots + 1, high = cuts; low <= high;) {

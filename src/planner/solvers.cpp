@@ -186,6 +186,7 @@ void check_solver_options(const PlanOptions& options) {
   };
   only_for(options.candidates.has_value(), "a choice of candidates", {"chen-sqrt", "chen-greedy"});
   only_for(options.segment_bytes.has_value(), "a segment size", {"chen-greedy"});
+  only_for(options.snapshots.has_value(), "a number of snapshots", {"revolve"});
   only_for(!options.keep.empty(), "a list of names to keep", {"keep"});
   only_for(options.threshold.has_value(), "a threshold", {"lp-rounding"});
   only_for(options.random_rounding, "random rounding", {"lp-rounding"});
@@ -195,6 +196,9 @@ void check_solver_options(const PlanOptions& options) {
   if (options.segment_bytes && *options.segment_bytes < 0) {
     throw InputError(
         fmt::format("the segment size cannot be negative: {} bytes", *options.segment_bytes));
+  }
+  if (options.snapshots && *options.snapshots < 1) {
+    throw InputError(fmt::format("revolve needs at least 1 snapshot, not {}", *options.snapshots));
   }
   if (options.threshold && !(*options.threshold > 0 && *options.threshold <= 1)) {
     throw InputError(

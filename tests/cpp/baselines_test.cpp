@@ -112,6 +112,8 @@ TEST(Revolve, TakesGriewanksNumberOfSteps) {
       EXPECT_EQ(plan(chain_graph(layers), budget, {.solver = "revolve"}).cost,
                 advances + 1 + layers)
           << layers << " layers, " << snapshots << " snapshots";
+      const PlanOptions counted{.solver = "revolve", .snapshots = snapshots};
+      EXPECT_EQ(plan(chain_graph(layers), no_budget, counted).cost, advances + 1 + layers);
     }
   }
   EXPECT_EQ(plan(chain_graph(64), no_budget, {.solver = "revolve"}).peak_bytes, 1000 * (6 + 3));
@@ -201,6 +203,7 @@ TEST(Options, AreCheckedAgainstTheSolver) {
   refuses({}, "solver 'auto' needs a budget");
   refuses({.candidates = Candidates::linear}, "for solver 'chen-sqrt' or 'chen-greedy', not");
   refuses({.solver = "chen-sqrt", .segment_bytes = 5}, "for solver 'chen-greedy'");
+  refuses({.solver = "revolve", .snapshots = 0}, "at least 1 snapshot");
   refuses({.solver = "chen-greedy", .segment_bytes = -5}, "cannot be negative");
   refuses({.keep = {"t1"}}, "for solver 'keep'");
   refuses({.solver = "keep"}, "needs the names");

@@ -74,7 +74,7 @@ def test_images_of_unknown_size_in_several_steps_per_execution():
     def make():
         x = images = keras.Input((None, None, 3))
         for _ in range(8):
-            x = layers.Conv2D(16, 3, padding="same", activation="relu")(x)
+            x = layers.Conv2D(16, 1, activation="relu")(x)
         model = keras.Model(images, layers.Dense(CLASSES)(layers.GlobalAveragePooling2D()(x)))
         model.compile("sgd", CROSS_ENTROPY, steps_per_execution=2)
         return model

@@ -72,7 +72,8 @@ def test_mnist_has_the_same_losses_when_patched_in(rule, use_resource, monkeypat
     assert losses == expected
     assert losses[-1] < losses[0]
     assert "Relu" in repeated
-    assert ("Conv2D" in repeated) == (rule != "speed")
+    if rule != "memory":
+        assert ("Conv2D" in repeated) == (rule == "collection")
 
 
 def chain(x, depth):

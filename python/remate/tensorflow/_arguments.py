@@ -47,6 +47,8 @@ def flatten_call(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Hashable,
             parts = tf.nest.flatten(leaf, expand_composites=True)
         elif _is_array(leaf):
             parts = [tf.convert_to_tensor(leaf)]
+        elif isinstance(leaf, tf.TensorSpec):
+            parts = [leaf]
         else:
             key.append(_identity(leaf))
             continue

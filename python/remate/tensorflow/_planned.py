@@ -129,13 +129,18 @@ class PlannedFunction:
             return tf.distribute.get_replica_context().merge_call(self._call, (args, kwargs))
         return self._call(None, args, kwargs)
 
-    def _call(self, strategy: Any, args: Any, kwargs: Any) -> Any:
+    def _prepare(self, strategy: Any, args: Any, kwargs: Any) -> tuple[_Variant, list[Any]]:
+        """Plan a call unless that has been done. Its tensors may be given as specs."""
         key, tensors = flatten_call(args, kwargs)
         variant = self._variants.get((key, strategy, self._subject.state()))
         if variant is None:
             variant = self._make_variant(strategy, Template(args, kwargs), tensors)
             self._variants[key, strategy, self._subject.state()] = variant  # tracing builds layers
         self._latest = variant
+        return variant, tensors
+
+    def _call(self, strategy: Any, args: Any, kwargs: Any) -> Any:
+        variant, tensors = self._prepare(strategy, args, kwargs)
         if variant.has_late_arguments:
             tensors += _private.late_arguments(variant.traced)
         if tf.executing_eagerly():
@@ -154,7 +159,7 @@ class PlannedFunction:
         def on_each_replica(*args: Any, **kwargs: Any) -> Any:
             return strategy.run(subject.body, args, kwargs)
 
-        borrowed = tensors if tf.executing_eagerly() else []
+        borrowed = tensors if all(type(each) is _private.EagerTensor for each in tensors) else []
         with _private.eager_mode():
             traced = _trace(subject.body if strategy is None else on_each_replica, template)
             captured = self._capturer.capture(

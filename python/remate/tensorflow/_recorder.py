@@ -164,11 +164,20 @@ def peak_memory(run_metadata: Any) -> dict[str, int]:
     """
     changes = defaultdict(list)
     for device in run_metadata.step_stats.dev_stats:
-        for memory in (memory for node in device.node_stats for memory in node.memory):
-            gpu = re.match(r"GPU_(\d+)", memory.allocator_name)
-            changes[f"/gpu:{gpu[1]}" if gpu else "/cpu:0"] += [
-                (each.alloc_micros, each.alloc_bytes) for each in memory.allocation_records
-            ]
+        for node in device.node_stats:
+            # The records give the size of the allocator's chunk, which may be twice the tensor's.
+            outputs = [each.tensor_description.allocation_description for each in node.output]
+            requested = {
+                sign * each.allocated_bytes: sign * each.requested_bytes
+                for each in sorted(outputs, key=lambda each: each.requested_bytes)
+                for sign in (1, -1)
+            }
+            for memory in node.memory:
+                gpu = re.match(r"GPU_(\d+)", memory.allocator_name)
+                changes[f"/gpu:{gpu[1]}" if gpu else "/cpu:0"] += [
+                    (each.alloc_micros, requested.get(each.alloc_bytes, each.alloc_bytes))
+                    for each in memory.allocation_records
+                ]
     if not any(changes.values()):
         raise ValueError(
             "run_metadata holds no allocations: pass it to Session.run, with "

@@ -95,6 +95,11 @@ class Step:
         self._training.build_optimizer()
         return self._function(*batch, self._predictions if predictions is None else predictions)
 
+    def _prepare(self, *args: Any) -> None:
+        batch = _make_batch(self._training, args, {})
+        self._training.build_optimizer()
+        self._function._prepare(None, (*batch, self._predictions), {})
+
 
 def compile_step(
     model: Any,

@@ -1,0 +1,120 @@
+"""From TensorFlow to Checkmate's graphs, and from its schedules back."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow as tf
+
+from remate import _core
+from remate._errors import BudgetError
+from remate.checkmate._solvers import Budget, DFGraph, Schedule, ScheduledResult
+from remate.tensorflow._capture import Capturer
+from remate.tensorflow._planned import PlannedFunction, Subject, capture_call, make_planner
+from remate.tensorflow._step import Step
+from remate.tensorflow._training import make_training
+
+
+@dataclass(frozen=True)
+class _Origin:
+    """What `op_dict` holds. With the same measurements, another trace gives the same graph."""
+
+    capturer: Capturer
+    outline: Any
+
+
+def _subject(concrete: Any) -> Subject:
+    if not isinstance(concrete, tf.types.experimental.ConcreteFunction):
+        raise TypeError(
+            f"expected the result of get_concrete_function, not a {type(concrete).__name__}"
+        )
+    return Subject(concrete, concrete.graph.name)
+
+
+def _outline(concrete: Any) -> Any:
+    """What all traces of one function share."""
+    return len(concrete.outputs), sorted(tuple(each.shape) for each in concrete.trainable_variables)
+
+
+def _with_batch(spec: Any, batch_size: int | None) -> Any:
+    if not isinstance(spec, tf.TensorSpec) or not spec.shape.rank or spec.shape[0] is not None:
+        return spec
+    if batch_size is None:
+        raise ValueError(f"the batch size of '{spec.name}' is unknown: pass batch_size=")
+    return tf.TensorSpec([batch_size, *spec.shape[1:]], spec.dtype)
+
+
+def dfgraph_from_tf_function(fn: Any, batch_size: int | None = None) -> DFGraph:
+    """The graph of a concrete function, with each op's time and workspace measured."""
+    subject, capturer = _subject(fn), Capturer()
+    fill = functools.partial(_with_batch, batch_size=batch_size)
+    args, kwargs = tf.nest.map_structure(fill, fn.structured_input_signature)
+    graph = capture_call(subject, capturer, args, kwargs, probe=True)
+    return DFGraph(graph, _Origin(capturer, _outline(fn)))
+
+
+def edit_graph(fxn: Any, op_dict: Any, schedule: Schedule | None) -> PlannedFunction:
+    """A callable that computes what the concrete function does, in the schedule's order.
+
+    For a batch of another size, the schedule's solver runs again.
+    """
+    subject = _subject(fxn)
+    if not isinstance(op_dict, _Origin):
+        raise TypeError("op_dict must be that of a graph from dfgraph_from_tf_function")
+    if not isinstance(schedule, Schedule):
+        raise ValueError(f"schedule must be that of a feasible result, not {schedule!r:.40}")
+    if _outline(fxn) != op_dict.outline:
+        raise ValueError(f"'{subject.name}' is not the function that op_dict was made from")
+    return PlannedFunction(subject, lambda graph, _: schedule.plan_for(graph), op_dict.capturer)
+
+
+def _scheduled(
+    scheduler: Callable[..., ScheduledResult], graph: _core.Graph, budget: int, options: Any
+) -> _core.Plan:
+    # The classic rules take no budget, and are held to it afterwards.
+    is_rule = "budget" not in inspect.signature(scheduler).parameters and getattr(
+        scheduler, "func", scheduler
+    ).__module__.startswith("remate.")
+    result = scheduler(DFGraph(graph, None), *([] if is_rule else [budget]), **options)
+    if result.plan is None:
+        raise result.error or ValueError("the scheduler returned no schedule")
+    plan = _core.verify(graph, result.plan)
+    if plan.peak_bytes > budget:
+        needed, given = map(_core.format_bytes, (plan.peak_bytes, budget))
+        message = f"solver '{plan.solver}' needs {needed}, but the budget is {given}"
+        raise BudgetError(f"{message}: leave scheduler out, and a plan fits", plan.peak_bytes)
+    return plan
+
+
+def compile_tf2(
+    model: Any,
+    loss: Any,
+    optimizer: Any,
+    input_spec: Any = None,
+    label_spec: Any = None,
+    scheduler: Callable[..., ScheduledResult] | None = None,
+    budget: Budget = "auto",
+    **kwargs: Any,
+) -> Step:
+    """A training step within `budget`, which returns `(predictions, loss)`.
+
+    A spec is a `tf.TensorSpec` or an example batch. Where both give full shapes the step is
+    planned at once, and otherwise on its first call. `kwargs` go to the scheduler, which by default
+    is Remate's planner and takes `time_limit`, `seed` and `verbose`.
+    """
+    if scheduler is None:
+        choose_plan = make_planner(budget, **{"verbose": 1, "time_limit": None, "seed": 0, **kwargs})
+    else:
+        default = make_planner(budget, verbose=0, time_limit=None, seed=0)
+
+        def choose_plan(graph: _core.Graph, usable_bytes: Callable[[], int]) -> _core.Plan:
+            return _scheduled(scheduler, graph, default(graph, usable_bytes).budget_bytes, kwargs)
+
+    step = Step(make_training(model, loss, optimizer), choose_plan, predictions=True)
+    specs = [each for each in tf.nest.flatten((input_spec, label_spec)) if hasattr(each, "shape")]
+    is_given = input_spec is not None and label_spec is not None
+    if is_given and all(tf.TensorShape(each.shape).is_fully_defined() for each in specs):
+        step._prepare(input_spec, label_spec)
+    return step

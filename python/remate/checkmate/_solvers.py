@@ -1,0 +1,180 @@
+"""Checkmate's solver functions, and the results that they return."""
+
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from remate import _core
+from remate._errors import BudgetError
+
+Budget = int | float | str
+
+
+@dataclass(frozen=True)
+class DFGraph:
+    """Make one with `dfgraph_from_tf_function`."""
+
+    graph: _core.Graph
+    op_dict: Any
+    """Only for passing on to `edit_graph`."""
+
+    @property
+    def size(self) -> int:
+        return self.graph.op_count
+
+
+class Evaluation(NamedTuple):
+    id: int
+    """The op's index in the graph."""
+
+
+class Schedule(list[Evaluation]):
+    """A plan's steps, and the way to make such a plan for a batch of another size."""
+
+    def __init__(self, plan: _core.Plan, solve: Callable[[_core.Graph], _core.Plan]) -> None:
+        super().__init__(map(Evaluation, plan.steps))
+        self.plan = plan
+        self._solve = solve
+
+    def plan_for(self, graph: _core.Graph) -> _core.Plan:
+        if [evaluation.id for evaluation in self] != self.plan.steps:
+            raise ValueError("the schedule was changed after it was solved")
+        try:
+            return _core.verify(graph, self.plan)
+        except ValueError:
+            return self._solve(graph)
+
+
+class Figures(NamedTuple):
+    cpu: float
+    """Seconds for one step, from each op's measured time."""
+    peak_ram: int
+    activation_ram: int
+    """The peak, less the resident tensors."""
+    mem_timeline: list[int]
+
+
+@dataclass(frozen=True)
+class ScheduledResult:
+    solve_strategy: str
+    solver_budget: Budget | None
+    solve_time_s: float
+    schedule: Schedule | None
+    error: BudgetError | None
+    """Why there is no schedule."""
+
+    @property
+    def feasible(self) -> bool:
+        return self.schedule is not None
+
+    @property
+    def plan(self) -> _core.Plan | None:
+        return None if self.schedule is None else self.schedule.plan
+
+    @property
+    def schedule_aux_data(self) -> Figures | None:
+        if (plan := self.plan) is None:
+            return None
+        above = plan.peak_bytes - plan.resident_bytes
+        return Figures(plan.cost, plan.peak_bytes, above, _core.memory_by_step(plan))
+
+
+def _solve(g: DFGraph, solver: str, budget: Budget | None = None, **options: Any) -> ScheduledResult:
+    if not isinstance(g, DFGraph):
+        raise TypeError(f"g must come from dfgraph_from_tf_function, not be a {type(g).__name__}")
+
+    def solve(graph: _core.Graph) -> _core.Plan:
+        return _core.plan(graph, budget, solver=solver, **options)
+
+    start = time.perf_counter()
+    try:
+        schedule, error = Schedule(solve(g.graph), solve), None
+    except BudgetError as refusal:
+        schedule, error = None, refusal
+    return ScheduledResult(solver, budget, time.perf_counter() - start, schedule, error)
+
+
+def _candidates(use_actuation_points: bool) -> str:
+    return "articulation" if use_actuation_points else "linear"
+
+
+def solve_checkpoint_all(g: DFGraph) -> ScheduledResult:
+    """The solver `keep-all`."""
+    return _solve(g, "keep-all")
+
+
+def solve_checkpoint_last_node(g: DFGraph) -> ScheduledResult:
+    """The solver `keep-none`."""
+    return _solve(g, "keep-none")
+
+
+def solve_chen_sqrtn(g: DFGraph, use_actuation_points: bool = True) -> ScheduledResult:
+    """The solver `chen-sqrt`, on articulation points or else on the linearised graph."""
+    return _solve(g, "chen-sqrt", candidates=_candidates(use_actuation_points))
+
+
+def solve_chen_greedy(
+    g: DFGraph,
+    segment_mem_B: float | None = None,
+    use_actuation_points: bool = True,
+) -> ScheduledResult:
+    """The solver `chen-greedy`. Without a segment size it takes the one with the lowest peak."""
+    size = None if segment_mem_B is None else int(segment_mem_B)
+    return _solve(g, "chen-greedy", segment_bytes=size, candidates=_candidates(use_actuation_points))
+
+
+def solve_griewank(g: DFGraph, budget: Budget) -> ScheduledResult:
+    """The solver `revolve`. A number up to 1,000 counts snapshots, and any other budget bytes."""
+    if not isinstance(budget, str) and budget <= 1000:
+        return _solve(g, "revolve", snapshots=int(budget))
+    return _solve(g, "revolve", budget)
+
+
+def solve_ilp_gurobi(
+    g: DFGraph,
+    budget: Budget,
+    seed_s: object = None,
+    approx: bool = True,
+    *,
+    time_limit: float | None = None,
+    eps_noise: float = 0.01,
+    solver_cores: int | None = None,
+    print_to_console: bool = False,
+) -> ScheduledResult:
+    """The solver `milp`, on HiGHS.
+
+    It makes its own warm start, and runs on one core until the optimum or `time_limit`. So
+    `seed_s`, `approx`, `eps_noise` and `solver_cores`, which only speed up Gurobi, do nothing.
+    """
+    return _announced(_solve(g, "milp", budget, time_limit=time_limit), print_to_console)
+
+
+def solve_approx_lp_deterministic_05_threshold(
+    g: DFGraph,
+    budget: Budget,
+    seed_s: object = None,
+    approx: bool = True,
+    *,
+    time_limit: float | None = None,
+    eps_noise: float = 0.01,
+    solver_cores: int | None = None,
+    print_to_console: bool = False,
+) -> ScheduledResult:
+    """The solver `lp-rounding` at a threshold of 0.5. The arguments are `solve_ilp_gurobi`'s."""
+    result = _solve(g, "lp-rounding", budget, threshold=0.5, time_limit=time_limit)
+    return _announced(result, print_to_console)
+
+
+def _announced(result: ScheduledResult, aloud: bool) -> ScheduledResult:
+    if aloud:
+        print(result.plan or result.error, flush=True)
+    return result
+
+
+def plot_schedule(sched_result: ScheduledResult, *, save_file: str | os.PathLike[str]) -> None:
+    """Draw which op runs in which stage, as .png or .svg."""
+    if sched_result.plan is None:
+        raise ValueError(f"an infeasible result has no schedule to draw: {sched_result.error}")
+    sched_result.plan.plot(save_file, "schedule")
