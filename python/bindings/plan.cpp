@@ -104,13 +104,12 @@ void bind_plan(nb::module_& module) {
       "time_limit"_a = nb::none(), "seed"_a = 0, "threads"_a = 0, "prove"_a = false,
       "candidates"_a = nb::none(), "segment_bytes"_a = nb::none(), "snapshots"_a = nb::none(),
       "keep"_a = nb::none(), "threshold"_a = nb::none(), "random_rounding"_a = false,
-      nb::sig(
-          "def plan(graph: Graph, budget: int | float | str | None = None, *, "
-          "solver: str = 'auto', time_limit: float | None = None, seed: int = 0, "
-          "threads: int = 0, prove: bool = False, candidates: str | None = None, "
-          "segment_bytes: int | None = None, snapshots: int | None = None, "
-          "keep: collections.abc.Sequence[str] | None = None, "
-          "threshold: float | None = None, random_rounding: bool = False) -> Plan"),
+      nb::sig("def plan(graph: Graph, budget: int | float | str | None = None, *, "
+              "solver: str = 'auto', time_limit: float | None = None, seed: int = 0, "
+              "threads: int = 0, prove: bool = False, candidates: str | None = None, "
+              "segment_bytes: int | None = None, snapshots: int | None = None, "
+              "keep: collections.abc.Sequence[str] | None = None, "
+              "threshold: float | None = None, random_rounding: bool = False) -> Plan"),
       "Plan a graph within a budget: bytes, '8GiB', '50%' or 'min'.\n\n"
       "A classic rule such as 'chen-sqrt' needs no budget. docs/solvers.md has each solver's\n"
       "options. Raises BudgetError if no plan is found.");

@@ -38,7 +38,9 @@ def test_recurrent_layer(make_layer, masked):
 
 
 def branch(x):
-    return tf.cond(tf.reduce_mean(x) > -9, lambda: tf.tanh(tf.sin(x) * x), lambda: tf.exp(x[:1]) + x)
+    return tf.cond(
+        tf.reduce_mean(x) > -9, lambda: tf.tanh(tf.sin(x) * x), lambda: tf.exp(x[:1]) + x
+    )
 
 
 def switch(x):

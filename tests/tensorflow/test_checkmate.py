@@ -66,7 +66,9 @@ def test_another_trace_follows_the_schedule(name):
     assert edited.plan.steps == [evaluation.id for evaluation in result.schedule]
     assert was_recomputed(edited.plan)
     plain_peak = checkmate.solve_checkpoint_all(g).schedule_aux_data.peak_ram
-    assert added + size_of([model.variables, X, Y]) <= result.schedule_aux_data.peak_ram < plain_peak
+    assert (
+        added + size_of([model.variables, X, Y]) <= result.schedule_aux_data.peak_ram < plain_peak
+    )
     assert_same(results[0], concrete, X, Y)
 
 

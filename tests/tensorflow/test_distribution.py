@@ -65,7 +65,9 @@ def check_way(strategy, way):
         planned = remate.tensorflow.function(replica_step(model), BUDGET, verbose=0)
         train = tf.function(lambda: strategy.run(planned, batch))
     else:
-        planned = remate.tensorflow.compile_step(model, CROSS_ENTROPY, model.optimizer, BUDGET, verbose=0)
+        planned = remate.tensorflow.compile_step(
+            model, CROSS_ENTROPY, model.optimizer, BUDGET, verbose=0
+        )
 
         def train():
             planned(*batch)
@@ -79,7 +81,9 @@ def check_way(strategy, way):
         assert held + remate.tensorflow.measure(train).added_bytes <= replicas * BUDGET
     assert was_recomputed(planned.plan)
     assert planned.plan.plain_peak_bytes > BUDGET
-    states = [[part.numpy().tobytes() for part in local_state(strategy, each)] for each in (plain, model)]
+    states = [
+        [part.numpy().tobytes() for part in local_state(strategy, each)] for each in (plain, model)
+    ]
     assert states[0] == states[1]
     assert int(model.optimizer.iterations) == 2
 

@@ -80,7 +80,9 @@ def test_images_of_unknown_size_in_several_steps_per_execution():
         return model
 
     plain, limited = twins(make)
-    small, large = (batches_of(floats(n, side, 32, 3), integers(n), 16) for n, side in [(16, 24), (32, 32)])
+    small, large = (
+        batches_of(floats(n, side, 32, 3), integers(n), 16) for n, side in [(16, 24), (32, 32)]
+    )
     limit = limit_memory(limited, "7MiB", verbose=0)
     assert_fits_alike(plain, limited, limit, small.concatenate(large))
 

@@ -55,7 +55,9 @@ def train_mnist(differentiate, monkeypatch, *, use_resource=False):
         images = v1.placeholder(tf.float32, (None, 28, 28, 1))
         labels = v1.placeholder(tf.int32, (None,))
         logits = mnist_logits(images, use_resource=use_resource)
-        loss = tf.reduce_mean(tf.nn.softmax_cross_entropy_with_logits(tf.one_hot(labels, 10), logits))
+        loss = tf.reduce_mean(
+            tf.nn.softmax_cross_entropy_with_logits(tf.one_hot(labels, 10), logits)
+        )
         train = v1.train.GradientDescentOptimizer(0.01).minimize(loss)
         feed = {images: floats(16, 28, 28, 1), labels: integers(16)}
         with session(grappler=False) as opened:
@@ -64,7 +66,9 @@ def train_mnist(differentiate, monkeypatch, *, use_resource=False):
         return losses, repeats()
 
 
-@pytest.mark.parametrize(("rule", "use_resource"), [("collection", False), ("memory", True), ("speed", False)])
+@pytest.mark.parametrize(
+    ("rule", "use_resource"), [("collection", False), ("memory", True), ("speed", False)]
+)
 def test_mnist_has_the_same_losses_when_patched_in(rule, use_resource, monkeypatch):
     expected, _ = train_mnist(v1.gradients, monkeypatch, use_resource=use_resource)
     patch = getattr(remate.tensorflow, f"gradients_{rule}")
@@ -142,7 +146,9 @@ def test_inside_tf_function(choice):
 
     results, peaks = [], []
     for is_planned in (False, True):
-        traced = tf.function(differentiate, autograph=False).get_concrete_function(tokens, is_planned)
+        traced = tf.function(differentiate, autograph=False).get_concrete_function(
+            tokens, is_planned
+        )
         with grappler_off():
             added = measure(lambda run=traced: results.append(run(tokens))).added_bytes
         peaks.append(added + size_of([table, weights, tokens]))

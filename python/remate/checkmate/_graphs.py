@@ -105,7 +105,9 @@ def compile_tf2(
     is Remate's planner and takes `time_limit`, `seed` and `verbose`.
     """
     if scheduler is None:
-        choose_plan = make_planner(budget, **{"verbose": 1, "time_limit": None, "seed": 0, **kwargs})
+        choose_plan = make_planner(
+            budget, **{"verbose": 1, "time_limit": None, "seed": 0, **kwargs}
+        )
     else:
         default = make_planner(budget, verbose=0, time_limit=None, seed=0)
 

@@ -81,7 +81,9 @@ class ScheduledResult:
         return Figures(plan.cost, plan.peak_bytes, above, _core.memory_by_step(plan))
 
 
-def _solve(g: DFGraph, solver: str, budget: Budget | None = None, **options: Any) -> ScheduledResult:
+def _solve(
+    g: DFGraph, solver: str, budget: Budget | None = None, **options: Any
+) -> ScheduledResult:
     if not isinstance(g, DFGraph):
         raise TypeError(f"g must come from dfgraph_from_tf_function, not be a {type(g).__name__}")
 
@@ -122,7 +124,9 @@ def solve_chen_greedy(
 ) -> ScheduledResult:
     """The solver `chen-greedy`. Without a segment size it takes the one with the lowest peak."""
     size = None if segment_mem_B is None else int(segment_mem_B)
-    return _solve(g, "chen-greedy", segment_bytes=size, candidates=_candidates(use_actuation_points))
+    return _solve(
+        g, "chen-greedy", segment_bytes=size, candidates=_candidates(use_actuation_points)
+    )
 
 
 def solve_griewank(g: DFGraph, budget: Budget) -> ScheduledResult:

@@ -98,7 +98,9 @@ class Blocks:
                 value: _parameter(_in_branch(value, name, index), varies=False) for value in passed
             }
             graph = _private.called_graph(op, name, op.inputs[1:])
-            nodes, results = self._flatten_body(graph, [inner.get(each, each) for each in arguments])
+            nodes, results = self._flatten_body(
+                graph, [inner.get(each, each) for each in arguments]
+            )
             node.bodies.append(FlatStep(list(inner.values()), [], nodes, results))
             outer = {parameter: value for value, parameter in inner.items()}
             choices.append([self._leave_branch(result, outer) for result in results])

@@ -78,7 +78,9 @@ class Captured:
         for part, plan in zip(self._parts, plans, strict=True):
             names.update(part.write(plan, writer, arguments))
         results = self._step.results
-        function = writer.finish([names[each] for each in results], [each.dtype for each in results])
+        function = writer.finish(
+            [names[each] for each in results], [each.dtype for each in results]
+        )
         return function, arguments.fixed
 
 

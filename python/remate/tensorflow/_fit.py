@@ -116,7 +116,9 @@ class Limit:
             return _private.reduce_logs(strategy.run(step, args=(batch,)), strategy)
 
         # As in plain Keras, freezing a layer takes effect at the next `compile`.
-        subject = Subject(on_batch, model.name, lambda: _variables(model), reserve=self._reserve_for)
+        subject = Subject(
+            on_batch, model.name, lambda: _variables(model), reserve=self._reserve_for
+        )
         return PlannedFunction(subject, self._choose_plan)
 
     def _over_batches(self, planned: PlannedFunction) -> Callable[[Iterator[Any]], Any]:
@@ -143,7 +145,9 @@ class Limit:
         type(model).make_test_function(model, force=True)
         plain = model.test_function
         planned = self._over_batches(self._plan_step(model.test_step))
-        model.test_function = lambda batches: (planned if _private.is_fitting(model) else plain)(batches)
+        model.test_function = lambda batches: (planned if _private.is_fitting(model) else plain)(
+            batches
+        )
 
 
 def _unless_absent(leaf: Any) -> Any:

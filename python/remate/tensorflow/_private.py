@@ -121,7 +121,9 @@ def add_call(
         "f": attribute(func={"name": name}),
         "config_proto": attribute(s=options[-1]),
     }
-    return list(graph.create_op("StatefulPartitionedCall", inputs, dtypes, attrs=attributes).outputs)
+    return list(
+        graph.create_op("StatefulPartitionedCall", inputs, dtypes, attrs=attributes).outputs
+    )
 
 
 def strategy_of(variables: Sequence[Any]) -> Any:

@@ -58,7 +58,9 @@ class _Block:
         attributes = definition.attr
         taken = [value.dtype.as_datatype_enum for value in self._node.inputs]
         given = [value.dtype.as_datatype_enum for value in self._node.outputs]
-        for key, types in ({"T": taken} if self._is_loop else {"Tin": taken[1:], "Tout": given}).items():
+        for key, types in (
+            {"T": taken} if self._is_loop else {"Tin": taken[1:], "Tout": given}
+        ).items():
             attributes[key].list.type[:] = types
         del attributes["output_shapes"].list.shape[:]
         if self._is_loop:
@@ -165,6 +167,8 @@ class CapturedStep:
 
     def write_body(self, plan: _core.Plan) -> Function:
         writer = FunctionWriter(is_body=True)
-        names = self.write(plan, writer, {each: writer.argument(each.dtype) for each in self._residents})
+        names = self.write(
+            plan, writer, {each: writer.argument(each.dtype) for each in self._residents}
+        )
         results = self._step.results
         return writer.finish([names[each] for each in results], [each.dtype for each in results])

@@ -47,7 +47,9 @@ class _Splitter:
         for position, value in enumerate(node.inputs):
             if self._owner.get(value, here) != here:
                 if (value, here) not in self._arrivals:
-                    self._arrivals[value, here] = self._transfer(value, self._owner[value], here, [])
+                    self._arrivals[value, here] = self._transfer(
+                        value, self._owner[value], here, []
+                    )
                 node.inputs[position], wait = self._arrivals[value, here]
                 waits.append(wait)
                 for output in node.outputs:

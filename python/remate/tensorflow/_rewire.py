@@ -39,7 +39,10 @@ class _Rewirer:
             for value, slot in zip(node.inputs, run.inputs, strict=True)
             if slot in self._tensors
         }
-        ran = [self._place(node, op, originals[op], current, run.repeat) for op in self._subgraph.ops[node]]
+        ran = [
+            self._place(node, op, originals[op], current, run.repeat)
+            for op in self._subgraph.ops[node]
+        ]
         for value, slot in zip(node.outputs, run.outputs, strict=True):
             if value in current:
                 self._tensors[slot] = current[value]

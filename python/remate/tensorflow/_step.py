@@ -66,7 +66,9 @@ class Step:
                 outputs, loss, _ = run_step(training, args, kwargs)
                 return (outputs, loss) if with_predictions else loss
             _check_distributed(strategy, (args, kwargs))
-            outputs, loss, _ = strategy.run(lambda *batch: run_step(training, *batch), (args, kwargs))
+            outputs, loss, _ = strategy.run(
+                lambda *batch: run_step(training, *batch), (args, kwargs)
+            )
             loss = strategy.reduce("SUM", loss, axis=None)
             return (outputs, loss) if with_predictions else loss
 

@@ -86,7 +86,10 @@ class Subgraph:
         forward, everything = _ancestors(ys), _ancestors([*ys, *results])
         ops = in_order(op for op in ys[0].graph.get_operations() if op in everything)
         needs = _needs([op for op in ops if op in forward])
-        for op in [*sorted(needs, key=lambda op: len(needs[op])), *(op for op in ops if op not in needs)]:
+        for op in [
+            *sorted(needs, key=lambda op: len(needs[op])),
+            *(op for op in ops if op not in needs),
+        ]:
             self._read(op)
 
         held = [self.values[tensor.ref()] for tensor in ys]
@@ -112,7 +115,9 @@ class Subgraph:
         if tensor.shape.rank is None and tensor.op.type in _PLACEHOLDERS and not self._exact:
             sizes = []  # such as a dropout rate
         if None in sizes and self._exact:
-            advice = "pass batch_size=" if None not in sizes[1:] and tensor.shape.rank else "give it one"
+            advice = (
+                "pass batch_size=" if None not in sizes[1:] and tensor.shape.rank else "give it one"
+            )
             raise ValueError(f"a budget needs the full shape of '{tensor.name}': {advice}")
         shape = tuple(_GUESSED_SIZE if size is None else size for size in sizes)
         return Value(tensor.dtype.base_dtype, shape, name=tensor.name)
@@ -148,7 +153,9 @@ class Subgraph:
             node.after = list(dict.fromkeys(waits))
             self._waits[op] = [node]
             self.ops[node] = [op]
-        self.values.update((tensor.ref(), value) for tensor, value in zip(op.outputs, values, strict=True))
+        self.values.update(
+            (tensor.ref(), value) for tensor, value in zip(op.outputs, values, strict=True)
+        )
 
     def _make_node(self, op: Any, inputs: list[Value]) -> tuple[Node | None, list[Value]]:
         flattener = Flattener(self._capturer.constants, self._capturer.sizer, split_sums=False)
@@ -169,20 +176,27 @@ class Subgraph:
             return Node(make_definition("Identity", op.name), inputs, values), values
         if op.type in _COMPOSITES:
             inner = FlatStep([], [], flattener.nodes, []).all_nodes()
-            outputs = [_lists.like(each) if each not in inputs else Value(each.dtype, (0,)) for each in values]
+            outputs = [
+                _lists.like(each) if each not in inputs else Value(each.dtype, (0,))
+                for each in values
+            ]
             node = Node(op.node_def, inputs, outputs)
             node.ordered = op.type not in CALLS or op.op_def.is_stateful
             side_by_side = op.get_attr("parallel_iterations") if "While" in op.type else 1
             self._inner[node] = inner, side_by_side
             self._pinned += [each for each in values if each in inputs]
             is_known = [each in inputs or each.tensor is not None for each in values]
-            return node, [v if known else o for v, o, known in zip(values, outputs, is_known, strict=True)]
+            return node, [
+                v if known else o for v, o, known in zip(values, outputs, is_known, strict=True)
+            ]
 
         (node,) = flattener.nodes
         if node.copies:  # the slice may be a window that keeps its parent alive
             self._pinned.append(node.inputs[-1 if node.kind == "Split" else 0])
         node.copies, node.writes = False, []
-        node.ordered = op.op_def.is_stateful or any(t.dtype != t.dtype.base_dtype for t in op.outputs)
+        node.ordered = op.op_def.is_stateful or any(
+            t.dtype != t.dtype.base_dtype for t in op.outputs
+        )
         return node, values
 
     def _measure(self) -> None:

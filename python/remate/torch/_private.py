@@ -10,8 +10,8 @@ import torch
 
 try:
     import torch._dynamo
-    from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
     from torch._C._autograd import _disable_profiler_legacy, _enable_profiler_legacy
+    from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
     from torch.autograd import profiler_legacy
     from torch.optim.optimizer import (
         _default_to_fused_or_foreach,
