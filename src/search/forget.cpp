@@ -1,16 +1,69 @@
-// The move that drops a repeat: its readers fall back on the copy before.
+// The move that drops a repeat: its readers fall back on the copy before. The repeats that fed it
+// may then wait for their other readers, so one move splits a long chain at a new checkpoint.
+#include <algorithm>
+
 #include "search/walk.hpp"
 
 namespace remate {
+namespace {
+
+// A typical limit, in runs: each move draws its own.
+constexpr int longest_delay = 256;
+
+// The place of the first read of what the run makes.
+std::optional<Place> first_read(const Timeline& timeline, RunId run) {
+  std::optional<Place> first;
+  for (const TensorId output : timeline.problem().ops[timeline.op(run)].outputs) {
+    const int next = timeline.next_use(output, timeline.place(run) + 1);
+    if (!timeline.held_until(output, next)) continue;
+    const Place read = end_of(timeline, {output, next});
+    first = std::min(first.value_or(read), read);
+  }
+  return first;
+}
+
+// Takes the suspects, the latest first, and erases each or moves it to its first read if that comes
+// after `gap`. Their sources follow.
+bool delay_sources(Walk& walk, RunId gap) {
+  Timeline& timeline = walk.timeline;
+  std::vector<RunId>& waiting = walk.suspects;
+  for (int room = 2 * walk.random.scale(longest_delay); !waiting.empty();) {
+    const RunId run = std::ranges::max(waiting, {}, [&](RunId id) { return timeline.place(id); });
+    std::erase(waiting, run);
+    timeline.add_work(2);
+    if (!can_go(timeline, run)) continue;
+    const std::optional<Place> read = first_read(timeline, run);
+    if (read &&
+        (*read <= timeline.place(gap) || run == timeline.runs_of(timeline.op(run)).front() ||
+         !can_repeat(timeline, timeline.op(run), *read))) {
+      continue;
+    }
+    if (read && --room < 0) {
+      waiting.clear();
+      return false;
+    }
+    suspect_sources(walk, run);
+    if (read) {
+      timeline.move(run, *read);
+    } else {
+      timeline.erase(run);
+    }
+  }
+  return true;
+}
+
+}  // namespace
 
 bool forget(Walk& walk) {
   Timeline& timeline = walk.timeline;
   if (timeline.repeated_ops().empty()) return false;
   const std::vector<RunId>& runs = timeline.runs_of(walk.random.pick(timeline.repeated_ops()));
   const RunId run = runs[1 + walk.random.below(runs.size() - 1)];
+  const RunId gap = timeline.run_near(timeline.place(run), 1);
   walk.last_edit = timeline.place(run);
   suspect_sources(walk, run);
   timeline.erase(run);
+  if (gap != run && walk.random.chance(0.5)) return delay_sources(walk, gap);
   prune(walk);
   return true;
 }

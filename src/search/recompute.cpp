@@ -13,19 +13,6 @@ constexpr int longest_chain = 64;
 constexpr int longest_blind_chain = 8;
 constexpr int most_candidates = 4;
 
-Place end_of(const Timeline& timeline, const Idle& idle) {
-  const std::vector<Use>& uses = timeline.uses_of(idle.tensor);
-  return idle.next < std::ssize(uses) ? timeline.place(uses[idle.next].run) : timeline.end();
-}
-
-bool can_repeat(const Timeline& timeline, OpId id, Place at) {
-  const Problem::Op& op = timeline.problem().ops[id];
-  return !op.runs_once && std::ranges::none_of(op.later, [&](Precedence rule) {
-    return rule.kind == Precedence::Kind::every_run &&
-           timeline.place(timeline.runs_of(rule.op).front()) < at;
-  });
-}
-
 // As late as can be, but now and then earlier: the chain itself takes memory while it runs.
 Place choose_place(Walk& walk, const Idle& idle, Place hot) {
   const Timeline& timeline = walk.timeline;
@@ -73,6 +60,7 @@ class ChainBuilder {
     const double most = relief(freed_);
     std::size_t best_length = 0;
     for (int room = 2 * walk_.random.scale(longest_chain); cost_ - most < limit; --room) {
+      note_rate(freed_ - held_);
       const double estimate = cost_ - relief(freed_ - held_);
       if (estimate < limit) {
         limit = chain_.estimate = estimate;
@@ -80,6 +68,7 @@ class ChainBuilder {
       }
       if (room == 0 || !extend()) break;
     }
+    if (cost_ - most >= limit) note_rate(freed_);  // a longer chain can do no better than this
     chain_.ops.resize(best_length);
     return best_length > 0;
   }
@@ -92,7 +81,14 @@ class ChainBuilder {
     return true;
   }
 
+  // The least cost for each byte freed that `build` met.
+  double rate() const { return rate_; }
+
  private:
+  void note_rate(Bytes bytes) {
+    if (bytes > 0) rate_ = std::min(rate_, cost_ / static_cast<double>(bytes));
+  }
+
   double relief(Bytes bytes) const {
     return walk_.objective.relief(now_, first_region_, last_region_, static_cast<double>(bytes));
   }
@@ -161,6 +157,7 @@ class ChainBuilder {
   int first_region_ = 0;
   int last_region_ = 0;
   double cost_ = 0;
+  double rate_ = any_rate;
   Bytes freed_ = 0;
   Bytes held_ = 0;
 };
@@ -189,9 +186,16 @@ bool recompute(Walk& walk, const Score& now, double ceiling) {
   const Place hot = walk.objective.hot_place(walk.timeline, now, walk.random);
   double limit = ceiling - now.energy;
   bool found = false;
+  // Rates go stale as the schedule changes, so some moves ignore them.
+  const double dearest =
+      walk.random.chance(0.8) ? walk.objective.relief(now, 0, PeakTree::max_regions, 1) : any_rate;
   for (int tries = walk.random.scale(most_candidates); tries > 0; --tries) {
-    const std::optional<Idle> idle = find_idle(walk, hot);
-    if (!idle || !ChainBuilder(walk, now, hot, *idle).build(limit)) continue;
+    const std::optional<Idle> idle = find_idle(walk, hot, dearest);
+    if (!idle) continue;
+    ChainBuilder builder(walk, now, hot, *idle);
+    const bool built = builder.build(limit);
+    walk.rates[idle->tensor] = builder.rate();
+    if (!built) continue;
     limit = walk.chain.estimate;
     std::swap(walk.chain, walk.best_chain);
     found = true;

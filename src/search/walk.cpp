@@ -25,6 +25,29 @@ bool is_unread(const Timeline& timeline, RunId run) {
   });
 }
 
+}  // namespace
+
+Walk::Walk(const Problem& problem, std::span<const OpId> steps, const Objective& start,
+           std::uint64_t seed)
+    : timeline(problem, steps),
+      objective(start),
+      random(seed),
+      tensor_lottery(make_lottery(problem)),
+      rates(problem.tensors.size()) {}
+
+Place end_of(const Timeline& timeline, const Idle& idle) {
+  const std::vector<Use>& uses = timeline.uses_of(idle.tensor);
+  return idle.next < std::ssize(uses) ? timeline.place(uses[idle.next].run) : timeline.end();
+}
+
+bool can_repeat(const Timeline& timeline, OpId id, Place at) {
+  const Problem::Op& op = timeline.problem().ops[id];
+  return !op.runs_once && std::ranges::none_of(op.later, [&](Precedence rule) {
+    return rule.kind == Precedence::Kind::every_run &&
+           timeline.place(timeline.runs_of(rule.op).front()) < at;
+  });
+}
+
 // An op's first run may be there for the sake of an op that must come after it.
 bool can_go(const Timeline& timeline, RunId run) {
   const std::vector<RunId>& runs = timeline.runs_of(timeline.op(run));
@@ -35,15 +58,6 @@ bool can_go(const Timeline& timeline, RunId run) {
   });
 }
 
-}  // namespace
-
-Walk::Walk(const Problem& problem, std::span<const OpId> steps, const Objective& start,
-           std::uint64_t seed)
-    : timeline(problem, steps),
-      objective(start),
-      random(seed),
-      tensor_lottery(make_lottery(problem)) {}
-
 std::optional<Idle> idle_at(const Timeline& timeline, TensorId tensor, Place place) {
   const int next = timeline.next_use(tensor, place + 1);
   if (next == 0 || !timeline.held_until(tensor, next)) return std::nullopt;
@@ -53,7 +67,7 @@ std::optional<Idle> idle_at(const Timeline& timeline, TensorId tensor, Place pla
   return Idle{tensor, next};
 }
 
-std::optional<Idle> find_idle(Walk& walk, Place place) {
+std::optional<Idle> find_idle(Walk& walk, Place place, double dearest) {
   Timeline& timeline = walk.timeline;
   if (walk.tensor_lottery.empty()) return std::nullopt;
   const bool near_edit = walk.last_edit && walk.random.chance(0.5);
@@ -61,6 +75,9 @@ std::optional<Idle> find_idle(Walk& walk, Place place) {
   for (int attempt = 0; attempt < 16; ++attempt) {
     timeline.add_work(1);
     TensorId tensor = walk.random.pick(walk.tensor_lottery);
+    for (int draw = 0; draw < 8 && !nearby && walk.rates[tensor] > dearest; ++draw) {
+      tensor = walk.random.pick(walk.tensor_lottery);
+    }
     if (nearby) {
       const RunId reader = near_edit
                                ? timeline.run_near(*walk.last_edit, walk.random.signed_scale(32))

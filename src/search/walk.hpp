@@ -1,6 +1,7 @@
 // The state of one annealing walk, and the moves that change it.
 #pragma once
 
+#include <limits>
 #include <optional>
 #include <utility>
 #include <vector>
@@ -51,6 +52,7 @@ struct Walk {
   Objective objective;
   Random random;
   std::vector<TensorId> tensor_lottery;  // larger tensors hold more tickets
+  std::vector<double> rates;  // for each tensor: what freeing a byte of it cost when last tried
 
   std::optional<Place> last_edit;  // within a move of several edits
 
@@ -65,11 +67,21 @@ struct Walk {
   std::vector<RunId> suspects;
 };
 
+Place end_of(const Timeline& timeline, const Idle& idle);
+
+// Whether the op may run once more, at a place.
+bool can_repeat(const Timeline& timeline, OpId op, Place at);
+
+// Whether the op's other runs would do, if nothing read this one.
+bool can_go(const Timeline& timeline, RunId run);
+
 // The stretch around a place, if the tensor is idle there.
 std::optional<Idle> idle_at(const Timeline& timeline, TensorId tensor, Place place);
 
-// A random tensor that is idle at a place, likelier a large one.
-std::optional<Idle> find_idle(Walk& walk, Place place);
+constexpr double any_rate = std::numeric_limits<double>::infinity();
+
+// A random tensor that is idle at a place, likelier a large one whose rate is at most `dearest`.
+std::optional<Idle> find_idle(Walk& walk, Place place, double dearest = any_rate);
 
 // Notes the runs whose copies lose their readers if the run leaves its place.
 void suspect_sources(Walk& walk, RunId run);
