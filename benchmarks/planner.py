@@ -2,175 +2,229 @@
 
 A folder holds graph files and a targets.json, whose "rows" each give a "graph", its
 "budget_bytes" and the highest overhead allowed, "at_most". A row may also give a reference
-"bound", and the best "published" overhead. Generated graphs test scale and the time limit.
+"bound", or the best "published" overhead. Generated graphs test scale and the time limit.
 The exit status is 1 if any target is missed.
 """
 
-import argparse
 import json
-import os
+import math
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
-from typing import Any
+
+from planner_graphs import write_chain, write_residual
+from planner_program import RULES, Outcome, make_parser, print_heading, print_row, run
 
 MEGABYTE = 10**6
 ROW_MEMORY = 200 * MEGABYTE
 SCALE_MEMORY = 1000 * MEGABYTE
 SCALE_SECONDS = 10
-
-
-@dataclass
-class Outcome:
-    plan: dict[str, Any] | None
-    status: int
-    seconds: float
-    cpu_seconds: float
-    memory_bytes: int
+MILP_SECONDS = 20
+MEAN_GAP = 0.005
+GROWTH = 15  # of time and of memory, for ten times the ops
+PARTS = ("rows", "scale", "limits", "sweeps", "milp")
+COLUMNS = ("graph", "budget", "overhead", "bound", "target", "s", "CPU s", "MB", "missed")
 
 
 @dataclass
 class Bench:
     program: Path
     checker: Path | None
+    seed: int
     scratch: Path
     misses: int = 0
 
     def plan(self, graph: Path, budget: int | str, *options: str) -> Outcome:
-        output = self.scratch / "plan.json"
-        command = [self.program, "plan", graph, f"--budget={budget}", "--output", output, *options]
-        start = time.perf_counter()
-        with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as child:
-            _, status, usage = os.wait4(child.pid, 0)
-        seconds = time.perf_counter() - start
-        plan = json.loads(output.read_text()) if status == 0 else None
-        if plan and self.checker:
+        outcome = run(
+            self.program, "plan", graph, f"--budget={budget}", f"--seed={self.seed}", *options
+        )
+        if outcome.result and self.checker:
+            path = self.scratch / "plan.json"
+            path.write_text(json.dumps(outcome.result))
             replay = json.loads(
-                subprocess.check_output([sys.executable, self.checker, graph, output])
+                subprocess.check_output([sys.executable, self.checker, graph, path])
             )
-            if replay["peak_bytes"] != plan["peak_bytes"]:
-                sys.exit(f"{graph}: the checker's peak is {replay['peak_bytes']}, not the plan's")
-        memory = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        cpu_seconds = usage.ru_utime + usage.ru_stime
-        return Outcome(plan, os.waitstatus_to_exitcode(status), seconds, cpu_seconds, memory)
+            for key in ("peak_bytes", "cost"):
+                if not math.isclose(replay[key], outcome.result[key], rel_tol=1e-11):
+                    sys.exit(f"{graph}: the checker's {key} is {replay[key]}, not the plan's")
+        if outcome.result:
+            del outcome.result["steps"]  # our own memory counts toward the next child's
+        return outcome
+
+    def cheapest_rule(self, graph: Path, budget: int) -> float:
+        names = (f"--solver={name}" for name in RULES)
+        rows = run(self.program, "compare", graph, f"--budget={budget}", *names).result["solvers"]
+        return min((row["overhead"] for row in rows if row["status"] == "fits"), default=math.inf)
+
+    def missed(self, checks: dict[str, bool]) -> str:
+        self.misses += not all(checks.values())
+        return ", ".join(check for check, met in checks.items() if not met)
 
     def report(self, name: str, outcome: Outcome, target: str, checks: dict[str, bool]) -> None:
-        missed = [check for check, met in checks.items() if not met]
-        self.misses += bool(missed)
-        figures = "- | refused | -"
-        if plan := outcome.plan:
+        figures = ("-", "refused", "-")
+        if plan := outcome.result:
             share = plan["budget_bytes"] / plan["plain_peak_bytes"]
-            figures = f"{share:.0%} | {plan['overhead']:.3%} | {plan['overhead_bound']:.3%}"
-        print(
-            f"| {name} | {figures} | {target} | {outcome.seconds:.2f} | {outcome.cpu_seconds:.2f} "
-            f"| {outcome.memory_bytes / MEGABYTE:.0f} | {', '.join(missed)} |",
-            flush=True,
-        )
+            figures = (f"{share:.0%}", f"{plan['overhead']:.3%}", f"{plan['overhead_bound']:.3%}")
+        times = (f"{outcome.seconds:.2f}", f"{outcome.cpu_seconds:.2f}")
+        memory = f"{outcome.memory_bytes / MEGABYTE:.0f}"
+        print_row(name, *figures, target, *times, memory, self.missed(checks))
 
-
-def print_heading(title: str) -> None:
-    print(f"\n{title}\n\n| graph | budget | overhead | bound | target | s | CPU s | MB | missed |")
-    print("|---" * 9 + "|")
+    def remark(self, text: str, met: bool) -> None:
+        print(text, self.missed({"(missed)": met}))
 
 
 def fits(outcome: Outcome, at_most: float, seconds: float, memory_bytes: int) -> dict[str, bool]:
-    plan = outcome.plan
+    plan = outcome.result
     return {
         "fit": plan is not None and plan["peak_bytes"] <= plan["budget_bytes"],
-        "overhead": plan is None or plan["overhead"] <= at_most,
+        "overhead": plan is None or plan["overhead_bound"] - 1e-12 <= plan["overhead"] <= at_most,
         "time": outcome.seconds <= seconds,
         "memory": outcome.memory_bytes <= memory_bytes,
     }
 
 
-def run_folder(bench: Bench, folder: Path) -> None:
-    print_heading(folder.name)
+def read_rows(folder: Path) -> list[dict]:
+    rows = json.loads((folder / "targets.json").read_text())["rows"]
+    return [row | {"path": next(folder.glob(f"{row['graph']}.json*"))} for row in rows]
+
+
+def run_rows(bench: Bench, folder: Path) -> None:
+    print_heading(folder.name, *COLUMNS)
     gaps: dict[str, list[float]] = {"its own bound": [], "the reference bound": []}
-    for row in json.loads((folder / "targets.json").read_text())["rows"]:
-        outcome = bench.plan(next(folder.glob(f"{row['graph']}.json*")), row["budget_bytes"])
+    rows = read_rows(folder)
+    for row in rows:
+        outcome = bench.plan(row["path"], row["budget_bytes"])
         checks = fits(outcome, row["at_most"], 1 if "published" in row else 2, ROW_MEMORY)
+        if plan := outcome.result:
+            rule = bench.cheapest_rule(row["path"], row["budget_bytes"])
+            checks["a rule is cheaper"] = plan["overhead"] <= rule + 1e-12
+            for name, bound in zip(gaps, (plan["overhead_bound"], row.get("bound")), strict=True):
+                if bound is not None:
+                    gaps[name].append((1 + plan["overhead"]) / (1 + bound) - 1)
         bench.report(row["graph"], outcome, f"{row['at_most']:.3%}", checks)
-        for name, bound in zip(
-            gaps, ((outcome.plan or {}).get("overhead_bound"), row.get("bound")), strict=True
-        ):
-            if outcome.plan and bound is not None:
-                gaps[name].append((1 + outcome.plan["overhead"]) / (1 + bound) - 1)
     print()
     for name, values in gaps.items():
         if values:
-            print(f"Mean cost over {name}: {statistics.mean(values):.2%}")
+            mean = statistics.mean(values)
+            has_target = name == "its own bound" and "bound" in rows[0]
+            bench.remark(f"Mean cost over {name}: {mean:.2%}", mean <= MEAN_GAP or not has_target)
 
 
-def write_chain(path: Path, layers: int, *, uneven: bool) -> Path:
-    """Layers and their backward pass, op by op: our own memory counts toward a child's."""
-    sizes = [1000 * (1 + i * 37 % 101 * uneven) for i in range(layers + 1)]
-    sizes += reversed(sizes[:-1])
-    with path.open("w") as file:
-        file.write(f'{{"format": "remate-graph", "version": 1, "outputs": [{2 * layers}]')
-        file.write(', "tensors": [' + ",".join(f'{{"name": "t", "bytes": {s}}}' for s in sizes))
-        for i in range(2 * layers):
-            inputs = [i] if i < layers else [2 * layers - 1 - i, i]
-            op = {"name": "f", "cost": 1 + i * 53 % 17 * uneven, "inputs": inputs}
-            file.write(("," if i else '], "ops": [') + json.dumps(op | {"outputs": [i + 1]}))
-        file.write("]}")
-    return path
-
-
-def run_generated(bench: Bench) -> None:
-    print_heading("generated")
+def run_scale(bench: Bench) -> None:
+    print_heading("scale", *COLUMNS)
     graph = bench.scratch / "graph.json"
     # Griewank's optimum for 1000 links and 10 snapshots is 3636 advances, and 1001 other ops.
     at_most = 1.02 * (3636 + 1001) / 2000 - 1
-    outcome = bench.plan(write_chain(graph, 1000, uneven=False), 13_000)
+    outcome = bench.plan(write_chain(graph, 2000, uneven=False), 13_000)
     checks = fits(outcome, at_most, 2, ROW_MEMORY)
     bench.report("1,000 equal layers, room for 12", outcome, f"{at_most:.3%}", checks)
-    for layers in (5_000, 50_000):
-        write_chain(graph, layers, uneven=True)
-        for budget in ("50%", "5%", "min"):
-            outcome = bench.plan(graph, budget)
-            seconds = SCALE_SECONDS if budget == "50%" else float("inf")
-            checks = fits(outcome, float("inf"), seconds, SCALE_MEMORY)
-            bench.report(f"{2 * layers:,} ops at {budget}", outcome, "-", checks)
-    for layers, limit in ((5_000, 0.3), (50_000, 1.5)):
-        outcome = bench.plan(write_chain(graph, layers, uneven=True), "5%", f"--time-limit={limit}")
-        checks = fits(outcome, float("inf"), 1.1 * limit, SCALE_MEMORY)
-        bench.report(f"{2 * layers:,} ops at 5%, limit {limit} s", outcome, "-", checks)
+    for kind, write in (("chain", write_chain), ("residual", write_residual)):
+        smaller: dict[str, Outcome] = {}
+        for ops in (10_000, 100_000):
+            write(graph, ops)
+            for budget in ("50%", "5%", "min"):
+                outcome = bench.plan(graph, budget)
+                seconds = SCALE_SECONDS if budget == "50%" else math.inf
+                checks = fits(outcome, math.inf, seconds, SCALE_MEMORY)
+                before = smaller.setdefault(budget, outcome)
+                checks["growth"] = (
+                    outcome.cpu_seconds <= GROWTH * max(before.cpu_seconds, 1)
+                    and outcome.memory_bytes <= GROWTH * before.memory_bytes
+                )
+                bench.report(f"{kind} of {ops:,} ops at {budget}", outcome, "-", checks)
+
+
+def run_limits(bench: Bench, folders: list[Path]) -> None:
+    print_heading("time limits", *COLUMNS)
+
+    def run_limited(name: str, graph: Path, budget: int | str, limit: float) -> None:
+        outcome = bench.plan(graph, budget, f"--time-limit={limit}")
+        checks = fits(outcome, math.inf, 1.1 * limit, SCALE_MEMORY)
+        bench.report(name, outcome, f"{limit} s", checks)
+
+    for kind, write in (("chain", write_chain), ("residual", write_residual)):
+        for ops, limit in ((10_000, 0.3), (100_000, 1.5)):
+            graph = write(bench.scratch / "graph.json", ops)
+            run_limited(f"{kind} of {ops:,} ops", graph, "5%", limit)
+    for folder in folders:
+        for name, row in tightest_rows(folder).items():
+            run_limited(name, row["path"], row["budget_bytes"], 0.3)
+
+
+def tightest_rows(folder: Path) -> dict[str, dict]:
+    rows = sorted(read_rows(folder), key=lambda row: (row["graph"], -row["budget_bytes"]))
+    return {row["graph"]: row for row in rows}
+
+
+def run_sweeps(bench: Bench, folders: list[Path]) -> None:
+    print_heading("sweeps", "graph", "min", "overheads from min up", "CPU s", "missed")
+    for folder in folders:
+        for name, row in tightest_rows(folder).items():
+            outcome = run(bench.program, "sweep", row["path"], "--points=6", f"--seed={bench.seed}")
+            points = outcome.result
+            overheads = [point["overhead"] for point in points]
+            checks = {
+                "order": all(looser <= tighter for tighter, looser in pairwise(overheads)),
+                "min": points[0]["budget_bytes"] <= row["budget_bytes"],
+            }
+            share = f"{points[0]['budget_bytes'] / points[-1]['budget_bytes']:.1%}"
+            curve = " ".join(f"{overhead:.1%}" for overhead in overheads)
+            print_row(name, share, curve, f"{outcome.cpu_seconds:.1f}", bench.missed(checks))
+
+
+def run_milp(bench: Bench, cases: list[list[str]]) -> None:
+    print_heading("milp", *COLUMNS)
+    chain = write_chain(bench.scratch / "16 equal layers", 32, uneven=False)
+    for graph, budget in [(chain, 9000), *cases]:
+        outcome = bench.plan(Path(graph), budget, "--solver=milp", f"--time-limit={MILP_SECONDS}")
+        checks = fits(outcome, math.inf, MILP_SECONDS, SCALE_MEMORY)
+        checks["proof"] = outcome.result is not None and outcome.result["gap"] == 0
+        bench.report(Path(graph).name, outcome, "gap 0", checks)
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = make_parser(__doc__)
     parser.add_argument("folders", nargs="*", type=Path, metavar="FOLDER")
-    parser.add_argument("--program", type=Path, default=Path(sys.executable).with_name("remate"))
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--seed", type=int, default=0)
     parser.add_argument(
         "--checker",
         type=Path,
-        help="a script that takes GRAPH PLAN and prints JSON with peak_bytes",
+        help="a script that takes GRAPH PLAN and prints JSON with peak_bytes and cost",
     )
-    parser.add_argument(
-        "--refuse",
-        nargs=2,
-        action="append",
-        default=[],
-        metavar=("GRAPH", "BUDGET"),
-        help="a budget that must be refused",
-    )
+    for flag, purpose in (("--refuse", "must be refused"), ("--milp", "milp must prove optimal")):
+        parser.add_argument(
+            flag,
+            nargs=2,
+            action="append",
+            default=[],
+            metavar=("GRAPH", "BUDGET"),
+            help=f"a budget that {purpose}",
+        )
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        bench = Bench(arguments.program, arguments.checker, Path(scratch))
-        for folder in arguments.folders:
-            run_folder(bench, folder)
-        run_generated(bench)
+        bench = Bench(arguments.program, arguments.checker, arguments.seed, Path(scratch))
+        if "rows" in arguments.only:
+            for folder in arguments.folders:
+                run_rows(bench, folder)
+        if "scale" in arguments.only:
+            run_scale(bench)
+        if "limits" in arguments.only:
+            run_limits(bench, arguments.folders)
+        if "sweeps" in arguments.only:
+            run_sweeps(bench, arguments.folders)
+        if "milp" in arguments.only:
+            run_milp(bench, arguments.milp)
+        if arguments.refuse:
+            print_heading("refusals", *COLUMNS)
         for graph, budget in arguments.refuse:
             outcome = bench.plan(Path(graph), budget)
-            checks = {"refusal": outcome.status == 1}
-            bench.report(f"{Path(graph).name} at {budget}", outcome, "refused", checks)
-    print(f"\nRows that miss a target: {bench.misses}")
+            bench.report(Path(graph).name, outcome, "refused", {"refusal": not outcome.result})
+    print(f"\nMissed targets: {bench.misses}")
     return 1 if bench.misses else 0
 
 
