@@ -40,6 +40,7 @@ target_compile_features(remate_core PUBLIC cxx_std_20)
 target_link_libraries(remate_core PRIVATE remate_internal ZLIB::ZLIB)
 set_source_files_properties(src/version.cpp PROPERTIES
   COMPILE_DEFINITIONS REMATE_VERSION="${PROJECT_VERSION}")
+include(cmake/Page.cmake)
 if(highs_library)
   set_source_files_properties(src/milp/highs.cpp PROPERTIES
     COMPILE_DEFINITIONS REMATE_HIGHS_LIBRARY="${highs_library}")

@@ -49,6 +49,7 @@ Option json_option();
 Command plan_command();
 Command verify_command();
 Command inspect_command();
+Command report_command();
 Command compare_command();
 Command sweep_command();
 Command export_command();

@@ -19,7 +19,7 @@ constexpr int exit_no_valid_plan = 1;
 constexpr int exit_bad_input = 2;
 
 std::vector<Command> all_commands() {
-  return {plan_command(),    verify_command(), inspect_command(),
+  return {plan_command(),    verify_command(), inspect_command(), report_command(),
           compare_command(), sweep_command(),  export_command()};
 }
 

@@ -1,8 +1,7 @@
 // remate verify
 #include <fmt/format.h>
 
-#include "command.hpp"
-#include "remate/plan.hpp"
+#include "files.hpp"
 #include "report/summary.hpp"
 #include "report/table.hpp"
 
@@ -10,11 +9,7 @@ namespace remate::cli {
 namespace {
 
 void run(const Arguments& arguments) {
-  if (arguments.operands[0] == "-" && arguments.operands[1] == "-") {
-    throw InputError("the graph and the plan cannot both come from standard input");
-  }
-  const Graph graph = load_graph(arguments.operands[0]);
-  const Plan checked = verify(graph, load_plan(arguments.operands[1]));
+  const Plan checked = load_verified(arguments).second;
   if (arguments.has("json")) return fmt::print("{}\n", verified_json(checked));
   fmt::print("{}\nThe plan is valid.\n", plan_table(checked));
 }

@@ -1,4 +1,4 @@
-// Pictures of a plan. Each function verifies the plan, and replaces its file atomically.
+// Reports on a plan. Each function verifies the plan, and replaces its file atomically.
 #pragma once
 
 #include <cstdint>
@@ -22,5 +22,12 @@ struct ReportOptions {
 // As SVG or PNG, by the file's extension.
 void save_plot(const Graph& graph, const Plan& plan, Plot plot, const std::filesystem::path& path,
                const ReportOptions& options = {});
+
+// One HTML page with the plots and a table of layers. It loads nothing.
+void save_report(const Graph& graph, const Plan& plan, const std::filesystem::path& path,
+                 const ReportOptions& options = {});
+
+// A Chrome trace file, which Perfetto opens.
+void save_trace(const Graph& graph, const Plan& plan, const std::filesystem::path& path);
 
 }  // namespace remate

@@ -25,7 +25,9 @@ struct BoundPlan : Plan {
 void bind_errors(nb::module_& module);
 void bind_graph(nb::module_& module);
 void bind_plan(nb::module_& module);
-void bind_report(nb::class_<BoundPlan>& plan_class);
+void bind_report(nb::module_& module, nb::class_<BoundPlan>& plan_class);
+void bind_profile(nb::module_& module);
+void bind_batch(nb::module_& module);
 void bind_capture(nb::module_& module);
 void bind_runtime(nb::module_& module);
 

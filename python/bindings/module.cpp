@@ -11,6 +11,8 @@ NB_MODULE(_core, module) {  // NOLINT: the macro's own names and parameters
   bind_errors(module);
   bind_graph(module);
   bind_plan(module);
+  bind_profile(module);
+  bind_batch(module);
   bind_capture(module);
   bind_runtime(module);
 }

@@ -76,7 +76,7 @@ void bind_plan(nb::module_& module) {
              new (&plan) BoundPlan{parse_plan(text), graph.value_or(nullptr), measured};
            })
       .def("__repr__", [](const BoundPlan& plan) { return plan_table(plan); });
-  bind_report(plan_class);
+  bind_report(module, plan_class);
 
   module.def(
       "plan",

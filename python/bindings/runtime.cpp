@@ -27,16 +27,17 @@ void bind_runtime(nb::module_& module) {
           "plan",
           [](StepPlanner& planner, const std::shared_ptr<const Graph>& graph,
              const StepPlanner::UsableBytes& usable_bytes, std::optional<double> time_limit,
-             std::uint64_t seed) {
+             std::uint64_t seed, std::optional<BatchSize> batch_size) {
             const PlanOptions options = interruptible_options(time_limit, seed);
-            return BoundPlan{planner.plan(*graph, usable_bytes, options), graph};
+            return BoundPlan{planner.plan(*graph, usable_bytes, options, batch_size), graph};
           },
-          "graph"_a, "usable_bytes"_a, "time_limit"_a.none(), "seed"_a,
+          "graph"_a, "usable_bytes"_a, "time_limit"_a.none(), "seed"_a, "batch_size"_a = nb::none(),
           nb::call_guard<nb::gil_scoped_release>());
 
   nb::class_<Usage>(module, "Usage")
       .def_ro("peak_bytes", &Usage::peak_bytes)
-      .def_ro("kept_bytes", &Usage::kept_bytes);
+      .def_ro("kept_bytes", &Usage::kept_bytes)
+      .def_ro("levels", &Usage::levels);
   module.def(
       "replay_allocations",
       [](const std::vector<std::pair<std::uint64_t, Bytes>>& pairs) {
@@ -47,6 +48,7 @@ void bind_runtime(nb::module_& module) {
       },
       "events"_a);
 
+  module.def("automatic_budget", &automatic_budget, "usable_bytes"_a);
   module.def("free_host_bytes", [] { return free_host_bytes(); });
   module.def("trim_heap", &trim_heap);
   module.def("keep_heap_tight_if_needed", &keep_heap_tight_if_needed, "step_bytes"_a);

@@ -1,4 +1,4 @@
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 import enum
 import os
 
@@ -97,6 +97,16 @@ class Plan:
         The curve plans other budgets, for about `time_limit` seconds in all.
         """
 
+    def report(self, path: str | os.PathLike, *, time_limit: float = 8.0) -> None:
+        """
+        Write one HTML page that shows the plan. `time_limit` is for its curve, as in `plot`.
+        """
+
+    def save_trace(self, path: str | os.PathLike) -> None:
+        """Write a Chrome trace of the planned step, which Perfetto opens."""
+
+def explain_exhaustion(plan: Plan) -> str: ...
+
 def plan(graph: Graph, budget: int | float | str | None = None, *, solver: str = 'auto', time_limit: float | None = None, seed: int = 0, threads: int = 0, prove: bool = False, candidates: str | None = None, segment_bytes: int | None = None, snapshots: int | None = None, keep: Sequence[str] | None = None, threshold: float | None = None, random_rounding: bool = False) -> Plan:
     """
     Plan a graph within a budget: bytes, '8GiB', '50%' or 'min'.
@@ -106,6 +116,105 @@ def plan(graph: Graph, budget: int | float | str | None = None, *, solver: str =
     """
 
 def plan_table(plan: Plan, baseline: str) -> str: ...
+
+class ProfileRow:
+    """An op, a layer or a phase, over one step."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def runs(self) -> int: ...
+
+    @property
+    def seconds(self) -> float:
+        """The mean over the timed steps."""
+
+    @property
+    def deviation(self) -> float:
+        """Their standard deviation, in seconds."""
+
+    @property
+    def phase_seconds(self) -> dict[str, float]:
+        """The mean split into forward, loss, backward, update and recomputed."""
+
+    @property
+    def output_bytes(self) -> int: ...
+
+    @property
+    def workspace_bytes(self) -> int:
+        """The largest among its ops."""
+
+    def __repr__(self) -> str: ...
+
+class Profile:
+    """A step's measured time and memory."""
+
+    @property
+    def seconds(self) -> float:
+        """The mean of a step."""
+
+    @property
+    def deviation(self) -> float: ...
+
+    @property
+    def samples_per_second(self) -> float | None: ...
+
+    @property
+    def peak_bytes(self) -> int: ...
+
+    @property
+    def ops(self) -> list[ProfileRow]: ...
+
+    @property
+    def layers(self) -> list[ProfileRow]: ...
+
+    @property
+    def phases(self) -> list[ProfileRow]: ...
+
+    @property
+    def plan(self) -> Plan | None:
+        """
+        The plan that the step followed. Its report has the measured times and memory.
+        """
+
+    @property
+    def graph(self) -> Graph | None:
+        """That plan's graph, with the measured times as its costs."""
+
+    def top(self, count: int = 10, by: str = 'time', *, layers: bool = False, min_seconds: float = 0.0, min_bytes: int = 0) -> list[ProfileRow]:
+        """
+        The top ops or layers by 'time' or 'memory' that reach both thresholds.
+        """
+
+    def table(self, count: int = 5, *, min_seconds: float = 0.0, min_bytes: int = 0) -> str:
+        """What printing shows, with lists of another length or with thresholds."""
+
+    def save_trace(self, path: str | os.PathLike) -> None:
+        """Write a Chrome trace of the mean step, which Perfetto opens."""
+
+    def __repr__(self) -> str: ...
+
+class OpRecord:
+    def __init__(self, *, name: str, kind: str, layer: str, phase: str, seconds: Sequence[float], output_bytes: int, workspace: int, memory_bytes: int = 0) -> None: ...
+
+def make_profile(name: str, records: Sequence[OpRecord], batch_size: int | None) -> Profile: ...
+
+def profile_plan(plan: Plan, runs: Sequence[Sequence[float]], memory_bytes: Sequence[int], batch_size: int | None) -> Profile: ...
+
+def with_measured_costs(graph: Graph, profile: Profile) -> Graph: ...
+
+class BatchLimit:
+    @property
+    def batch(self) -> int: ...
+
+    @property
+    def plain_batch(self) -> int: ...
+
+    @property
+    def overhead(self) -> float: ...
+
+def largest_batch(graphs: Mapping[int, Graph], budget_bytes: int, max_overhead: float | None, time_limit: float | None, seed: int) -> BatchLimit: ...
 
 class Phase(enum.Enum):
     FORWARD = 1
@@ -189,7 +298,7 @@ def memory_by_step(plan: Plan) -> list[int]: ...
 class StepPlanner:
     def __init__(self, budget: object | None) -> None: ...
 
-    def plan(self, graph: Graph, usable_bytes: Callable[[], int], time_limit: float | None, seed: int) -> Plan: ...
+    def plan(self, graph: Graph, usable_bytes: Callable[[], int], time_limit: float | None, seed: int, batch_size: int | None = None) -> Plan: ...
 
 class Usage:
     @property
@@ -198,7 +307,12 @@ class Usage:
     @property
     def kept_bytes(self) -> int: ...
 
+    @property
+    def levels(self) -> list[int]: ...
+
 def replay_allocations(events: Sequence[tuple[int, int]]) -> Usage: ...
+
+def automatic_budget(usable_bytes: int) -> int: ...
 
 def free_host_bytes() -> int: ...
 

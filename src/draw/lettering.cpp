@@ -96,6 +96,8 @@ double lay_out(std::string_view text, std::vector<Line>& lines) {
     if ((code & 0xc0) == 0x80) continue;  // the rest of a UTF-8 character
     const std::string_view glyph = code >= ' ' && code <= '~' ? glyphs[code - ' '] : glyphs.back();
     double width = glyph.empty() ? 2 : 0.6;
+    const double bearing = byte == '.' || byte == ':' ? 0.7 : 0;
+    pen += bearing;
     for (std::vector<Point>& stroke : strokes_of(glyph)) {
       for (Point& point : stroke) {
         width = std::max(width, point.x);
@@ -103,7 +105,7 @@ double lay_out(std::string_view text, std::vector<Line>& lines) {
       }
       lines.push_back({std::move(stroke)});
     }
-    pen += width + spacing;
+    pen += width + bearing + spacing;
   }
   return pen - spacing / 2;
 }

@@ -1,38 +1,20 @@
 #include "planner/refusal.hpp"
 
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 
 #include <cmath>
 
 #include "graph/text.hpp"
-#include "schedule/simulate.hpp"
+#include "report/peak.hpp"
 
 namespace remate {
 namespace {
 
 std::string describe_peak(const Graph& graph, const Plan& plan) {
-  if (plan.steps.empty()) return "";
-  const Simulation simulation = simulate(graph, plan.steps);
-  const Op& op = graph.ops[plan.steps[simulation.peak_step]];
-  const std::vector<TensorId> alive = alive_at(graph, simulation, simulation.peak_step);
-  constexpr std::size_t named = 3;
-  std::vector<std::string> parts;
-  Bytes rest = 0;
-  for (const TensorId id : alive) {
-    const Tensor& tensor = graph.tensors[id];
-    if (parts.size() < named) {
-      parts.push_back(fmt::format("{} ({})", quote(tensor.name), format_bytes(tensor.bytes)));
-    } else {
-      rest += tensor.bytes;
-    }
-  }
-  if (alive.size() > named) {
-    parts.push_back(fmt::format("{} more ({})", alive.size() - named, format_bytes(rest)));
-  }
-  if (op.workspace > 0) parts.push_back(fmt::format("workspace ({})", format_bytes(op.workspace)));
-  if (parts.empty()) return "";
-  return fmt::format(", and the peak is at op {}, with {}", quote(op.name), fmt::join(parts, ", "));
+  const Peak peak = find_peak(graph, plan.steps);
+  const std::string list = peak_list(peak);
+  if (list.empty()) return "";
+  return fmt::format(", and the peak is at op {}, with {}", quote(peak.op->name), list);
 }
 
 // A number this small is rarely meant as bytes.

@@ -8,6 +8,7 @@
 #include "draw/escape.hpp"
 #include "graph/structure.hpp"
 #include "graph/text.hpp"
+#include "report/occupancy.hpp"
 
 namespace remate {
 
@@ -22,9 +23,7 @@ std::string to_dot(const Graph& graph, std::span<const OpId> steps) {
                                 dot_string(name_of(graph.name)));
   for (OpId id = 0; id < std::ssize(graph.ops); ++id) {
     const Op& op = graph.ops[id];
-    Bytes bytes = 0;
-    for (const TensorId output : op.outputs) bytes += graph.tensors[output].bytes;
-    std::string label = name_of(op.name) + "\n" + format_bytes(bytes);
+    std::string label = name_of(op.name) + "\n" + format_bytes(output_bytes(graph, op));
     if (runs[id] > 1) label += fmt::format(", runs {} times", runs[id]);
     dot += fmt::format("  op{} [label={}, fillcolor=\"{}\"{}];\n", id, dot_string(label),
                        phase_colours.at(static_cast<std::size_t>(op.phase)),

@@ -14,11 +14,32 @@ Role role_of_output(Phase phase) {
 
 // The front ends give these names to memory whose use the ops do not show.
 Role role_of_resident(std::string_view name, bool only_for_update) {
-  if (name == "input" || name == "earlier passes") return Role::activations;
-  if (name == "bookkeeping" || name == "reserve" || name == "buffers for a replay")
+  if (name == batch_tensor_name || name == "earlier passes") return Role::activations;
+  if (name == "bookkeeping" || name == "reserve" || name == "buffers for a replay") {
     return Role::workspace;
+  }
   if (name == "earlier gradients") return Role::gradients;
   return name == "optimizer state" || only_for_update ? Role::optimizer_state : Role::weights;
+}
+
+std::vector<TensorUse> tensor_uses(const Graph& graph) {
+  const std::vector<OpId> producer = producers(graph);
+  const std::vector<std::vector<OpId>> read_by = readers(graph);
+  std::vector<TensorUse> uses;
+  for (TensorId id = 0; id < std::ssize(graph.tensors); ++id) {
+    if (producer[id] != no_op) {
+      const Op& op = graph.ops[producer[id]];
+      uses.push_back({role_of_output(op.phase), layer_of(op)});
+      continue;
+    }
+    const bool is_read = !read_by[id].empty();
+    const bool only_for_update = is_read && std::ranges::all_of(read_by[id], [&](OpId reader) {
+                                   return graph.ops[reader].phase == Phase::update;
+                                 });
+    uses.push_back({role_of_resident(graph.tensors[id].name, only_for_update),
+                    is_read ? layer_of(graph.ops[read_by[id].front()]) : ""});
+  }
+  return uses;
 }
 
 std::vector<Holding> find_holdings(const Graph& graph, std::span<const OpId> steps,
@@ -55,23 +76,10 @@ std::string_view layer_of(const Op& op) {
   return std::string_view(op.name).substr(0, slash == std::string::npos ? 0 : slash);
 }
 
-std::vector<TensorUse> tensor_uses(const Graph& graph) {
-  const std::vector<OpId> producer = producers(graph);
-  const std::vector<std::vector<OpId>> read_by = readers(graph);
-  std::vector<TensorUse> uses;
-  for (TensorId id = 0; id < std::ssize(graph.tensors); ++id) {
-    if (producer[id] != no_op) {
-      uses.push_back({role_of_output(graph.ops[producer[id]].phase), producer[id]});
-      continue;
-    }
-    const bool is_read = !read_by[id].empty();
-    const bool only_for_update = is_read && std::ranges::all_of(read_by[id], [&](OpId reader) {
-                                   return graph.ops[reader].phase == Phase::update;
-                                 });
-    uses.push_back({role_of_resident(graph.tensors[id].name, only_for_update),
-                    is_read ? read_by[id].front() : no_op});
-  }
-  return uses;
+Bytes output_bytes(const Graph& graph, const Op& op) {
+  Bytes bytes = 0;
+  for (const TensorId output : op.outputs) bytes += graph.tensors[output].bytes;
+  return bytes;
 }
 
 Occupancy find_occupancy(const Graph& graph, std::span<const OpId> steps) {

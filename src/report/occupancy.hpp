@@ -19,17 +19,20 @@ inline constexpr std::size_t role_count = 5;
 inline constexpr std::array<std::string_view, role_count> role_names{
     "weights", "optimizer state", "gradients", "activations", "workspace"};
 
+// What the front ends call each tensor of the batch.
+inline constexpr std::string_view batch_tensor_name = "input";
+
 using RoleBytes = std::array<Bytes, role_count>;
 
 // The op's layer or, if it states none, its name up to the last slash.
 std::string_view layer_of(const Op& op);
 
+Bytes output_bytes(const Graph& graph, const Op& op);
+
 struct TensorUse {
   Role role = Role::weights;
-  OpId owner = 0;  // its producer or, if it is resident, its first reader; else no_op
+  std::string_view layer;  // its producer's or, if it is resident, its first reader's
 };
-
-std::vector<TensorUse> tensor_uses(const Graph& graph);
 
 // Bytes that a tensor holds over a range of steps. Those that an output takes over are the
 // output's.
@@ -38,6 +41,8 @@ struct Holding {
   Step first = 0;
   Step last = 0;
   Bytes bytes = 0;
+
+  bool covers(Step step) const { return first <= step && step <= last; }
 };
 
 struct Occupancy {

@@ -23,10 +23,6 @@ constexpr Ink held_ink{"held", 0xcfe3f5, 0x28425c};
 constexpr Ink planned_ink{"planned", 0x1c5fb0, 0x79b8ff};
 constexpr Ink repeat_ink{"repeat", 0xd9480f, 0xffa057};
 
-std::string titled(const Graph& graph, const std::string& subject) {
-  return graph.name.empty() ? subject : subject + ": " + graph.name;
-}
-
 // A run of steps that is drawn as its highest, so that no peak gets lost.
 struct Column {
   double left = 0;
@@ -127,6 +123,10 @@ class StageGrid {
 
 }  // namespace
 
+std::string titled(const Graph& graph, const std::string& subject) {
+  return graph.name.empty() ? subject : subject + ": " + graph.name;
+}
+
 Drawing memory_plot(const Graph& graph, const Plan& plan, const Occupancy& occupancy,
                     std::span<const Bytes> measured, const ChartSize& size) {
   Bytes highest = std::max(plan.peak_bytes, plan.plain_peak_bytes);
@@ -192,7 +192,7 @@ Drawing curve_plot(const Graph& graph, const Plan& plan, const Tradeoff& tradeof
   double highest = std::max({0.01, plan.overhead, tradeoff.found.front().overhead});
   Bytes most_bytes = tradeoff.found.back().bytes;
   std::vector<LegendEntry> legend{{"best found", planned_ink, Mark::line},
-                                  {"proven bound", plain_ink, Mark::dashes},
+                                  {"proven bound", text_ink, Mark::dashes},
                                   {"this plan", budget_ink, Mark::dot}};
   for (std::size_t index = 0; index < tradeoff.baselines.size(); ++index) {
     const auto& [solver, point] = tradeoff.baselines[index];
@@ -211,13 +211,13 @@ Drawing curve_plot(const Graph& graph, const Plan& plan, const Tradeoff& tradeof
   const auto place = [&](const TradeoffPoint& point) {
     return Point{chart.x(point.bytes), chart.y(point.overhead)};
   };
-  Line found{.width = 2};
-  Line bound{.width = 1.5, .dashed = true};
+  Line found{.width = 3};
+  Line bound{.width = 1.2, .dashed = true};
   for (const TradeoffPoint& point : tradeoff.found) found.points.push_back(place(point));
   for (const TradeoffPoint& point : tradeoff.bound) bound.points.push_back(place(point));
-  chart.add(plain_ink, bound);
   chart.add(planned_ink, found);
-  for (const Point& point : found.points) chart.add(planned_ink, Line{{point}, 5});
+  chart.add(text_ink, bound);
+  for (const Point& point : found.points) chart.add(planned_ink, Line{{point}, 7});
   for (std::size_t index = 0; index < tradeoff.baselines.size(); ++index) {
     const TradeoffPoint& point = tradeoff.baselines[index].point;
     if (point.overhead <= ceiling) chart.add(role_inks.at(index), Line{{place(point)}, 10});

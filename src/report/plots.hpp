@@ -11,6 +11,8 @@
 
 namespace remate {
 
+std::string titled(const Graph& graph, const std::string& subject);
+
 // `measured` is empty, or has each step's measured bytes, and 0 where there is no reading.
 Drawing memory_plot(const Graph& graph, const Plan& plan, const Occupancy& occupancy,
                     std::span<const Bytes> measured, const ChartSize& size);

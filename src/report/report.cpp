@@ -5,7 +5,9 @@
 #include <cctype>
 
 #include "graph/file_io.hpp"
+#include "report/page.hpp"
 #include "report/plots.hpp"
+#include "trace/writer.hpp"
 
 namespace remate {
 namespace {
@@ -46,6 +48,17 @@ void save_plot(const Graph& graph, const Plan& plan, Plot plot, const std::files
   }
   const Drawing drawing = draw(graph, checked_plan(graph, plan, options), plot, options);
   write_text(path, extension == ".png" ? to_png(drawing) : to_svg(drawing));
+}
+
+void save_report(const Graph& graph, const Plan& plan, const std::filesystem::path& path,
+                 const ReportOptions& options) {
+  const Plan checked = checked_plan(graph, plan, options);
+  write_text(path, report_page(graph, checked, tradeoff_of(graph, checked, options),
+                               options.measured_bytes));
+}
+
+void save_trace(const Graph& graph, const Plan& plan, const std::filesystem::path& path) {
+  write_text(path, trace_json(graph, verify(graph, plan)));
 }
 
 }  // namespace remate

@@ -3,8 +3,10 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
 #include <set>
 
+#include "draw/escape.hpp"
 #include "graph/text.hpp"
 
 namespace remate {
@@ -19,7 +21,22 @@ std::string format_table(const std::string& title, const std::vector<TableRow>& 
   return table;
 }
 
-std::string plan_table(const Plan& plan, const std::string& baseline) {
+std::string format_seconds(double seconds) {
+  if (seconds == 0) return "0";
+  if (seconds >= 0.9995) return fmt::format("{:.2f} s", seconds);
+  if (seconds >= 0.9995e-3) return fmt::format("{:.3g} ms", 1e3 * seconds);
+  return fmt::format("{:.3g} us", std::round(1e9 * seconds) / 1e3);
+}
+
+std::string format_share(double part, double whole) {
+  return fmt::format("{:.1f}%", whole > 0 ? 100 * part / whole : 0);
+}
+
+std::string layer_label(std::string_view name) {
+  return name.empty() ? "(no layer)" : printable(shorten(name, 100));
+}
+
+std::vector<TableRow> plan_rows(const Plan& plan, const std::string& baseline) {
   const std::size_t op_count = std::set(plan.steps.begin(), plan.steps.end()).size();
   std::vector<TableRow> rows;
   if (plan.budget_bytes > 0) rows.emplace_back("budget", format_bytes(plan.budget_bytes));
@@ -34,7 +51,11 @@ std::string plan_table(const Plan& plan, const std::string& baseline) {
                                               plan.steps.size() - op_count, op_count));
   rows.emplace_back("expected slowdown",
                     fmt::format("{:+.1f}% against {}", 100 * plan.overhead, baseline));
-  return format_table("Remate plan", rows);
+  return rows;
+}
+
+std::string plan_table(const Plan& plan, const std::string& baseline) {
+  return format_table("Remate plan", plan_rows(plan, baseline));
 }
 
 }  // namespace remate

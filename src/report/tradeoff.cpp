@@ -9,6 +9,7 @@ namespace remate {
 namespace {
 
 constexpr int spaced_budgets = 7;
+constexpr std::size_t most_ops_for_smallest = 20'000;  // no time limit cuts that search short
 
 std::vector<Plan> baseline_plans(const Graph& graph, PlanOptions options) {
   std::vector<Plan> plans;
@@ -46,8 +47,9 @@ Tradeoff find_tradeoff(const Graph& graph, const Plan& plan, const PlanOptions& 
     tradeoff.baselines.push_back({rule.solver, {rule.peak_bytes, rule.overhead}});
   }
   known.push_back(plan);
+  if (graph.ops.size() <= most_ops_for_smallest) known.push_back(planner.smallest());
 
-  // A known plan fits each budget, which spares the long search for the smallest one.
+  // A known plan fits each budget, so none is refused.
   Bytes lowest = planner.plain_peak_bytes();
   for (const Plan& start : known) lowest = std::min(lowest, start.peak_bytes);
   std::set<Bytes> budgets = choose_budgets(lowest, planner.plain_peak_bytes());

@@ -24,7 +24,7 @@ struct Tradeoff {
   std::vector<Baseline> baselines;   // each rule's own schedule, if it takes this graph
 };
 
-// Plans from the lowest peak among `plan` and the baselines up to the plain peak. The options'
+// Plans from the smallest budget found up to the plain peak. The options'
 // time limit is shared among the budgets.
 Tradeoff find_tradeoff(const Graph& graph, const Plan& plan, const PlanOptions& options);
 

@@ -21,6 +21,7 @@ Usage replay_allocations(std::span<const AllocatorEvent> events) {
       usage.kept_bytes += event.bytes;
       usage.peak_bytes = std::max(usage.peak_bytes, usage.kept_bytes - older_released);
     }
+    usage.levels.push_back(usage.kept_bytes - older_released);
   }
   return usage;
 }

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <span>
+#include <vector>
 
 #include "remate/graph.hpp"
 
@@ -14,8 +15,9 @@ struct AllocatorEvent {
 };
 
 struct Usage {
-  Bytes peak_bytes = 0;  // above the level before the first event
-  Bytes kept_bytes = 0;  // requested by these events and not released by them
+  Bytes peak_bytes = 0;       // above the level before the first event
+  Bytes kept_bytes = 0;       // requested by these events and not released by them
+  std::vector<Bytes> levels;  // after each event, above the level before the first
 };
 
 // The events are in order of time.

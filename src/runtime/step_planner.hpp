@@ -2,10 +2,15 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 
+#include "batch/scaling.hpp"
 #include "remate/plan.hpp"
 
 namespace remate {
+
+// What the budget "auto" comes to.
+Bytes automatic_budget(Bytes usable_bytes);
 
 class StepPlanner {
  public:
@@ -16,7 +21,9 @@ class StepPlanner {
 
   // The first graph turns the budget into bytes, and later ones keep them. Only a graph with a
   // higher plain peak than any before it raises a share, and only one that needs more raises "min".
-  Plan plan(const Graph& graph, const UsableBytes& usable_bytes, const PlanOptions& options);
+  // Given the graph's batch size, a BudgetError also estimates the largest batch that would fit.
+  Plan plan(const Graph& graph, const UsableBytes& usable_bytes, const PlanOptions& options,
+            std::optional<BatchSize> batch_size = {});
 
  private:
   Budget budget_;

@@ -59,7 +59,7 @@ def error(line, status):
 
 def test_version_and_help():
     assert output("--version").startswith("remate 0.")
-    for command in ("plan", "verify", "inspect", "compare", "sweep", "export"):
+    for command in ("plan", "verify", "inspect", "report", "compare", "sweep", "export"):
         assert f"\n  {command} " in output("--help")
         assert output(f"{command} --help").startswith(f"Usage: remate {command} GRAPH")
         assert output(f"help {command}") == output(f"{command} --bad -h")

@@ -1,0 +1,31 @@
+// The largest batch that fits a budget. Nothing runs.
+#pragma once
+
+#include <optional>
+
+#include "batch/scaling.hpp"
+#include "remate/plan.hpp"
+
+namespace remate {
+
+struct BatchLimit {
+  BatchSize batch = 0;        // 0 if not even one sample fits
+  BatchSize plain_batch = 0;  // the same without a plan
+  double overhead = 0;        // of the plan found at `batch`
+};
+
+// The batch is never above one at which the budget is `min` or more, so planning it succeeds. Under
+// an overhead limit the search stops within 1%, and shares the options' time limit among its plans.
+// Throws InputError if memory does not grow with the batch.
+BatchLimit largest_batch(const BatchScaling& scaling, Bytes budget,
+                         std::optional<double> max_overhead, const PlanOptions& options);
+
+// A quick estimate from one graph: how far its smallest plan reaches.
+BatchLimit estimate_largest_batch(const Graph& graph, BatchSize batch, const Plan& smallest,
+                                  Bytes budget);
+
+// Throws the BudgetError that explains a largest batch of 0.
+[[noreturn]] void refuse_one_sample(const BatchScaling& scaling, Bytes budget,
+                                    const PlanOptions& options);
+
+}  // namespace remate
