@@ -50,8 +50,8 @@ SOLVERS = {
     "greedy": lambda g: checkmate.solve_chen_greedy(g, 2.5e6, False),
     "griewank": lambda g: checkmate.solve_griewank(g, 3),
     "last_node": checkmate.solve_checkpoint_last_node,
-    "ilp": lambda g: checkmate.solve_ilp_gurobi(g, 11e6, approx=False, eps_noise=0, time_limit=2),
-    "lp": lambda g: checkmate.solve_approx_lp_deterministic_05_threshold(g, 11e6),
+    "ilp": lambda g: checkmate.solve_ilp_gurobi(g, 9e6, approx=False, eps_noise=0, time_limit=2),
+    "lp": lambda g: checkmate.solve_approx_lp_deterministic_05_threshold(g, 9e6),
 }
 
 

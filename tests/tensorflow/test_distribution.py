@@ -85,7 +85,7 @@ def check_way(strategy, way):
         [part.numpy().tobytes() for part in local_state(strategy, each)] for each in (plain, model)
     ]
     assert states[0] == states[1]
-    assert int(model.optimizer.iterations) == 2
+    assert model.optimizer.iterations.numpy() == 2
 
 
 @pytest.mark.parametrize("way", ["compile_step", "function", "fit"])

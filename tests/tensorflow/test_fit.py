@@ -168,7 +168,7 @@ def test_impossible_budget_changes_nothing_until_the_limit_is_removed():
 def test_xla_is_turned_off_aloud_or_refused(monkeypatch, capsys):
     model = small_model()
     model.compile("sgd", "mse", jit_compile=True)
-    with pytest.raises(remate.UnsupportedError, match="XLA.*erase"):
+    with pytest.raises(remate.UnsupportedError, match=r"XLA.*erase"):
         limit_memory(model, "1MiB")
 
     model = small_model()
@@ -177,7 +177,7 @@ def test_xla_is_turned_off_aloud_or_refused(monkeypatch, capsys):
     model.compile("sgd", "mse")
     assert model.jit_compile is False
     assert 'jit_compile="auto" off' in capsys.readouterr().out
-    with pytest.raises(remate.UnsupportedError, match="XLA.*erase"):
+    with pytest.raises(remate.UnsupportedError, match=r"XLA.*erase"):
         model.compile("sgd", "mse", jit_compile=True)
     with pytest.raises(remate.UnsupportedError, match="run_eagerly=False"):
         model.compile("sgd", "mse", run_eagerly=True)

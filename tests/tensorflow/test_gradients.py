@@ -172,7 +172,7 @@ def test_bad_arguments_name_the_fault():
         with pytest.raises(remate.BudgetError):
             gradients(y, x, budget=5000)
         switched = tf.raw_ops.Switch(data=y, pred=True, name="old")[1]
-        with pytest.raises(remate.UnsupportedError, match="'old'.*control_flow_v2"):
+        with pytest.raises(remate.UnsupportedError, match=r"'old'.*control_flow_v2"):
             gradients_memory(switched, y)
     with pytest.raises(ValueError, match="FULL_TRACE"):
         peak_memory(v1.RunMetadata())

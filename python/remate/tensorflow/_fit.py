@@ -167,7 +167,8 @@ def limit_memory(
     """Change a Keras model in place, so that `fit` and `train_on_batch` stay within `budget`.
 
     Call it before or after `compile`. `reserve` is set aside for batches that the input pipeline
-    holds ready, over all local replicas: by default two on the CPU. The other arguments are those of `compile_step`.
+    holds ready, over all local replicas: by default two on the CPU. The other arguments are those
+    of `compile_step`.
     """
     check_backend()
     if not isinstance(model, keras.Model):

@@ -19,7 +19,7 @@ _OBJECT_BYTES = {tf.string: 24, tf.variant: 64, tf.resource: 0}
 
 
 def size_in_bytes(dtype: Any, shape: tuple[int, ...]) -> int:
-    item_bytes: int = _OBJECT_BYTES[dtype] if dtype in _OBJECT_BYTES else dtype.size
+    item_bytes: int = _OBJECT_BYTES.get(dtype, dtype.size)
     return item_bytes * math.prod(shape)
 
 

@@ -93,6 +93,8 @@ class _Variant:
 class PlannedFunction:
     """A function that stays within a budget. Make one with `function`."""
 
+    autograph_info__ = None  # or a caller's AutoGraph would convert all of Remate
+
     def __init__(
         self, subject: Subject, choose_plan: ChoosePlan, capturer: Capturer | None = None
     ) -> None:

@@ -59,6 +59,8 @@ def _trainable_state(model: Any) -> tuple[int, ...]:
 class Step:
     """A training step that stays within a budget. Make one with `compile_step`."""
 
+    autograph_info__ = None  # as in PlannedFunction
+
     def __init__(self, training: Training, choose_plan: ChoosePlan, predictions: bool) -> None:
         def train(args: Any, kwargs: Any, with_predictions: bool) -> Any:
             strategy = training.strategy
