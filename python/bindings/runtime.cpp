@@ -4,11 +4,13 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
 #include "bindings.hpp"
 #include "graph/text.hpp"
 #include "runtime/allocations.hpp"
+#include "runtime/cache.hpp"
 #include "runtime/heap.hpp"
 #include "runtime/host_memory.hpp"
 #include "runtime/step_planner.hpp"
@@ -32,7 +34,18 @@ void bind_runtime(nb::module_& module) {
             return BoundPlan{planner.plan(*graph, usable_bytes, options, batch_size), graph};
           },
           "graph"_a, "usable_bytes"_a, "time_limit"_a.none(), "seed"_a, "batch_size"_a = nb::none(),
-          nb::call_guard<nb::gil_scoped_release>());
+          nb::call_guard<nb::gil_scoped_release>())
+      .def(
+          "choose",
+          [](StepPlanner& planner, const std::shared_ptr<const Graph>& graph,
+             const StepPlanner::UsableBytes& usable_bytes,
+             const std::vector<std::vector<OpId>>& orders) {
+            return BoundPlan{planner.choose(*graph, usable_bytes, orders), graph};
+          },
+          "graph"_a, "usable_bytes"_a, "orders"_a)
+      .def_prop_ro("searches", &StepPlanner::searches);
+  module.def("read_cache", &read_cache, "key"_a);
+  module.def("write_cache", &write_cache, "key"_a, "value"_a);
 
   nb::class_<Usage>(module, "Usage")
       .def_ro("peak_bytes", &Usage::peak_bytes)

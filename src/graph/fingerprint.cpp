@@ -1,32 +1,8 @@
 // Stored plans carry this hash, so what it covers and how never changes.
-#include <fmt/format.h>
-
+#include "graph/hash.hpp"
 #include "remate/graph.hpp"
 
 namespace remate {
-namespace {
-
-// 64-bit FNV-1a over little-endian 64-bit integers.
-class Hash {
- public:
-  void add(std::int64_t number) {
-    for (int shift = 0; shift < 64; shift += 8) {
-      state_ = (state_ ^ ((static_cast<std::uint64_t>(number) >> shift) & 0xff)) * 0x100000001b3;
-    }
-  }
-
-  void add(const std::vector<std::int32_t>& indices) {
-    add(std::ssize(indices));
-    for (const std::int32_t index : indices) add(index);
-  }
-
-  std::string hex() const { return fmt::format("{:016x}", state_); }
-
- private:
-  std::uint64_t state_ = 0xcbf29ce484222325;
-};
-
-}  // namespace
 
 std::string fingerprint(const Graph& graph) {
   Hash hash;

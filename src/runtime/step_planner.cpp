@@ -3,17 +3,23 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <bit>
 
 #include "batch/search.hpp"
-#include "graph/structure.hpp"
+#include "graph/formats.hpp"
+#include "graph/hash.hpp"
 #include "planner/planner.hpp"
-#include "schedule/simulate.hpp"
+#include "planner/refusal.hpp"
+#include "runtime/cache.hpp"
 
 namespace remate {
 namespace {
 
 // For the allocator's rounding and fragmentation, and memory that kernels take from elsewhere.
 constexpr double automatic_headroom = 0.15;
+// Free memory differs from run to run. A cached plan serves if it had this share of it.
+constexpr double similar_budget = 0.9;
+constexpr std::size_t most_orders = 64;
 
 Bytes share_of(Bytes bytes, double share) {
   return std::max<Bytes>(1, static_cast<Bytes>(std::min(0x1p60, share * bytes)));
@@ -28,28 +34,93 @@ BudgetError with_batch_advice(const BudgetError& error, BatchSize largest, Batch
           error.proven_impossible()};
 }
 
+// The order's figures on this graph, if it is valid there.
+std::optional<Plan> follow(const Graph& graph, const std::vector<OpId>& order) {
+  if (order.size() < graph.ops.size()) return std::nullopt;
+  try {
+    return verify(graph, {.steps = order, .solver = "auto"});
+  } catch (const InvalidPlan&) {
+    return std::nullopt;
+  }
+}
+
+template <typename Orders>
+std::optional<Plan> cheapest_within(const Graph& graph, const Orders& orders, Bytes budget) {
+  std::optional<Plan> best;
+  for (const std::vector<OpId>& order : orders) {
+    std::optional<Plan> plan = follow(graph, order);
+    if (plan && plan->peak_bytes <= budget && (!best || plan->cost < best->cost)) best = plan;
+  }
+  if (best) best->budget_bytes = budget;
+  return best;
+}
+
+// The device, the threads and the framework come in through the measured costs.
+std::string cache_key(const Graph& graph, const Budget& budget, const PlanOptions& options) {
+  Hash costs;
+  for (const Op& op : graph.ops) costs.add(std::bit_cast<std::int64_t>(op.cost));
+  return fmt::format("plan {} {} {} {} {} {}", fingerprint(graph), costs.hex(),
+                     static_cast<int>(budget.kind), budget.bytes, options.seed,
+                     options.time_limit.value_or(0));
+}
+
+std::optional<Plan> cached_plan(const Graph& graph, const std::string& key) {
+  const std::optional<std::string> text = read_cache(key);
+  try {
+    return text ? std::optional(verify(graph, parse_plan(*text))) : std::nullopt;
+  } catch (const Error&) {
+    return std::nullopt;
+  }
+}
+
 }  // namespace
 
 Bytes automatic_budget(Bytes usable_bytes) {
   return share_of(usable_bytes, 1 - automatic_headroom);
 }
 
+// Either bytes, or "min" while there are none yet.
+Budget StepPlanner::budget_for(const Graph& graph, const UsableBytes& usable_bytes) const {
+  if (budget_.kind == Budget::Kind::share) {
+    return {.bytes = std::max(bytes_, Planner(graph, {}).resolve(budget_))};
+  }
+  if (bytes_ > 0) return {.bytes = bytes_};
+  if (budget_.kind == Budget::Kind::automatic) return {.bytes = automatic_budget(usable_bytes())};
+  return budget_;
+}
+
+Plan StepPlanner::recall_or_search(const Graph& graph, const Budget& budget,
+                                   const PlanOptions& options, Planner& planner) {
+  if (planner.plain_peak_bytes() <= budget.bytes) return planner.plan(budget.bytes);
+  if (std::optional<Plan> reused = cheapest_within(graph, orders_, budget.bytes)) return *reused;
+
+  const bool is_automatic = budget_.kind == Budget::Kind::automatic;
+  const std::string key = cache_key(graph, is_automatic ? budget_ : budget, options);
+  std::optional<Plan> plan = cached_plan(graph, key);
+  if (plan && is_automatic) {
+    const bool serves = plan->peak_bytes <= budget.bytes &&
+                        plan->budget_bytes >= share_of(budget.bytes, similar_budget);
+    if (plan->budget_bytes < budget.bytes) plan->overhead_bound = 0;
+    plan->budget_bytes = budget.bytes;
+    if (!serves) plan.reset();
+  }
+  if (!plan) {
+    ++searches_;
+    plan = planner.plan(planner.resolve(budget));
+    write_cache(key, to_json(*plan));
+  }
+  orders_.push_back(plan->steps);
+  if (orders_.size() > most_orders) orders_.pop_front();
+  return *plan;
+}
+
 Plan StepPlanner::plan(const Graph& graph, const UsableBytes& usable_bytes,
                        const PlanOptions& options, std::optional<BatchSize> batch_size) {
-  Budget now = budget_;
-  if (budget_.kind == Budget::Kind::share) {
-    const Bytes plain_peak = simulate(graph, plain_steps(graph)).peak_bytes;
-    if (share_of(plain_peak, budget_.share) <= bytes_) now = {.bytes = bytes_};
-  } else if (bytes_ > 0) {
-    now = {.bytes = bytes_};
-  } else if (budget_.kind == Budget::Kind::automatic) {
-    now = {.bytes = automatic_budget(usable_bytes())};
-  }
-
+  const Budget now = budget_for(graph, usable_bytes);
   Planner planner(graph, options);
   Plan result;
   try {
-    result = planner.plan(planner.resolve(now));
+    result = recall_or_search(graph, now, options, planner);
   } catch (const BudgetError& error) {
     // A share shrinks with the batch, so there a smaller one is no help.
     const bool is_fixed =
@@ -60,10 +131,26 @@ Plan StepPlanner::plan(const Graph& graph, const UsableBytes& usable_bytes,
       throw with_batch_advice(error, limit.batch, *batch_size);
     }
     if (budget_.kind != Budget::Kind::smallest) throw;
-    result = remate::plan(graph, {.bytes = error.smallest_budget()}, options);
+    result = recall_or_search(graph, {.bytes = error.smallest_budget()}, options, planner);
   }
   bytes_ = result.budget_bytes;
   return result;
+}
+
+Plan StepPlanner::choose(const Graph& graph, const UsableBytes& usable_bytes,
+                         const std::vector<std::vector<OpId>>& orders) {
+  std::optional<Plan> smallest;
+  for (const std::vector<OpId>& order : orders) {
+    const Plan plan = verify(graph, {.steps = order, .solver = "auto"});
+    if (!smallest || plan.peak_bytes < smallest->peak_bytes) smallest = plan;
+  }
+  if (!smallest) throw InputError("there is no order to choose from");
+  Bytes budget = budget_for(graph, usable_bytes).bytes;
+  if (budget_.kind == Budget::Kind::smallest) budget = std::max(budget, smallest->peak_bytes);
+  const std::optional<Plan> best = cheapest_within(graph, orders, budget);
+  if (!best) throw refuse_budget(graph, budget, *smallest, false);
+  bytes_ = budget;
+  return *best;
 }
 
 }  // namespace remate

@@ -1,17 +1,23 @@
 // One budget across the several graphs of a step whose batch changes shape.
 #pragma once
 
+#include <deque>
 #include <functional>
 #include <optional>
+#include <vector>
 
 #include "batch/scaling.hpp"
 #include "remate/plan.hpp"
 
 namespace remate {
 
+class Planner;
+
 // What the budget "auto" comes to.
 Bytes automatic_budget(Bytes usable_bytes);
 
+// The first graph turns the budget into bytes, and later ones keep them. Only a graph with a higher
+// plain peak than any before it raises a share, and only one that needs more raises "min".
 class StepPlanner {
  public:
   // The device memory that is free or that the step's resident tensors already hold.
@@ -19,15 +25,26 @@ class StepPlanner {
 
   explicit StepPlanner(const Budget& budget) : budget_(budget) {}
 
-  // The first graph turns the budget into bytes, and later ones keep them. Only a graph with a
-  // higher plain peak than any before it raises a share, and only one that needs more raises "min".
+  // It searches only if neither the plain order, an earlier graph's order nor the cache's fits.
   // Given the graph's batch size, a BudgetError also estimates the largest batch that would fit.
   Plan plan(const Graph& graph, const UsableBytes& usable_bytes, const PlanOptions& options,
             std::optional<BatchSize> batch_size = {});
 
+  // The cheapest of these orders that fits. Throws BudgetError.
+  Plan choose(const Graph& graph, const UsableBytes& usable_bytes,
+              const std::vector<std::vector<OpId>>& orders);
+
+  int searches() const { return searches_; }
+
  private:
+  Budget budget_for(const Graph& graph, const UsableBytes& usable_bytes) const;
+  Plan recall_or_search(const Graph& graph, const Budget& budget, const PlanOptions& options,
+                        Planner& planner);
+
   Budget budget_;
   Bytes bytes_ = 0;  // 0 before the first plan
+  std::deque<std::vector<OpId>> orders_;
+  int searches_ = 0;
 };
 
 }  // namespace remate

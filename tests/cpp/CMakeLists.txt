@@ -14,4 +14,5 @@ set_source_files_properties(milp_test.cpp PROPERTIES
   COMPILE_DEFINITIONS REMATE_HAS_HIGHS=$<BOOL:${highs_library}>)
 
 include(GoogleTest)
-gtest_discover_tests(remate_tests DISCOVERY_MODE PRE_TEST)
+gtest_discover_tests(remate_tests DISCOVERY_MODE PRE_TEST
+  PROPERTIES ENVIRONMENT REMATE_CACHE_DIR=off)
