@@ -16,16 +16,14 @@ void bind_batch(nb::module_& module) {
       .def_ro("overhead", &BatchLimit::overhead);
   module.def(
       "largest_batch",
-      [](const std::map<BatchSize, Graph>& graphs, Bytes budget, std::optional<double> max_overhead,
-         std::optional<double> time_limit, std::uint64_t seed) {
-        const BatchScaling scaling(graphs);
-        const PlanOptions options = interruptible_options(time_limit, seed);
-        const BatchLimit limit = largest_batch(scaling, budget, max_overhead, options);
-        if (limit.batch == 0) refuse_one_sample(scaling, budget, options);
-        return limit;
+      [](std::map<BatchSize, Graph> graphs, Bytes set_aside, Bytes budget,
+         std::optional<double> max_overhead, std::optional<double> time_limit, std::uint64_t seed) {
+        for (auto& [batch, graph] : graphs) graph.tensors.push_back({"bookkeeping", set_aside});
+        return safe_largest_batch(BatchScaling(graphs), budget, max_overhead,
+                                  interruptible_options(time_limit, seed));
       },
-      "graphs"_a, "budget_bytes"_a, "max_overhead"_a.none(), "time_limit"_a.none(), "seed"_a,
-      nb::call_guard<nb::gil_scoped_release>());
+      "graphs"_a, "set_aside"_a, "budget_bytes"_a, "max_overhead"_a.none(), "time_limit"_a.none(),
+      "seed"_a, nb::call_guard<nb::gil_scoped_release>());
 }
 
 }  // namespace remate::python

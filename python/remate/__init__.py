@@ -4,9 +4,19 @@ The front ends are `remate.tensorflow` and `remate.torch`. This module loads no 
 """
 
 from remate import _core
+from remate._checking import StepCheck
 from remate._core import Graph, Plan, Profile, plan
 from remate._errors import BudgetError, UnsupportedError
 from remate._measurement import Measurement
 
 __version__ = _core.version()
-__all__ = ["BudgetError", "Graph", "Measurement", "Plan", "Profile", "UnsupportedError", "plan"]
+__all__ = [
+    "BudgetError",
+    "Graph",
+    "Measurement",
+    "Plan",
+    "Profile",
+    "StepCheck",
+    "UnsupportedError",
+    "plan",
+]

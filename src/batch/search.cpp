@@ -75,6 +75,22 @@ class Search {
   PlanOptions options_;
 };
 
+[[noreturn]] void refuse_one_sample(const BatchScaling& scaling, Bytes budget,
+                                    const PlanOptions& options) {
+  const Graph graph = scaling.at(1);
+  Planner planner(graph, options);
+  const Plan& smallest = planner.smallest();
+  if (smallest.peak_bytes > budget) {
+    const BudgetError error = refuse_budget(graph, budget, smallest, false);
+    throw BudgetError(fmt::format("even for a batch of 1, {}", error.what()), smallest.peak_bytes);
+  }
+  throw BudgetError(
+      fmt::format("even a batch of 1 needs an overhead of {:.2f} to fit in {}: raise max_overhead, "
+                  "or the budget to {} bytes",
+                  planner.plan(budget).overhead, format_bytes(budget), smallest.plain_peak_bytes),
+      smallest.plain_peak_bytes);
+}
+
 }  // namespace
 
 BatchLimit largest_batch(const BatchScaling& scaling, Bytes budget,
@@ -103,27 +119,21 @@ BatchLimit largest_batch(const BatchScaling& scaling, Bytes budget,
   return best;
 }
 
+BatchLimit safe_largest_batch(const BatchScaling& scaling, Bytes budget,
+                              std::optional<double> max_overhead, const PlanOptions& options) {
+  for (const Bytes usable : {budget - budget / 100, budget}) {
+    const BatchLimit limit = largest_batch(scaling, usable, max_overhead, options);
+    if (limit.batch > 0) return limit;
+  }
+  refuse_one_sample(scaling, budget, options);
+}
+
 BatchLimit estimate_largest_batch(const Graph& graph, BatchSize batch, const Plan& smallest,
                                   Bytes budget) {
   const BatchScaling scaling(graph, batch);
   const BatchSize plain_batch = reach_of(scaling, plain_steps(graph), budget);
   return {std::max(plain_batch, reach_of(scaling, smallest.steps, budget)), plain_batch,
           smallest.overhead};
-}
-
-void refuse_one_sample(const BatchScaling& scaling, Bytes budget, const PlanOptions& options) {
-  const Graph graph = scaling.at(1);
-  Planner planner(graph, options);
-  const Plan& smallest = planner.smallest();
-  if (smallest.peak_bytes > budget) {
-    const BudgetError error = refuse_budget(graph, budget, smallest, false);
-    throw BudgetError(fmt::format("even for a batch of 1, {}", error.what()), smallest.peak_bytes);
-  }
-  throw BudgetError(
-      fmt::format("even a batch of 1 needs an overhead of {:.2f} to fit in {}: raise max_overhead, "
-                  "or the budget to {} bytes",
-                  planner.plan(budget).overhead, format_bytes(budget), smallest.plain_peak_bytes),
-      smallest.plain_peak_bytes);
 }
 
 }  // namespace remate

@@ -20,12 +20,13 @@ struct BatchLimit {
 BatchLimit largest_batch(const BatchScaling& scaling, Bytes budget,
                          std::optional<double> max_overhead, const PlanOptions& options);
 
+// The same with 1% of the budget kept back, since workspace is only nearly linear in the batch.
+// Throws BudgetError if not even one sample fits.
+BatchLimit safe_largest_batch(const BatchScaling& scaling, Bytes budget,
+                              std::optional<double> max_overhead, const PlanOptions& options);
+
 // A quick estimate from one graph: how far its smallest plan reaches.
 BatchLimit estimate_largest_batch(const Graph& graph, BatchSize batch, const Plan& smallest,
                                   Bytes budget);
-
-// Throws the BudgetError that explains a largest batch of 0.
-[[noreturn]] void refuse_one_sample(const BatchScaling& scaling, Bytes budget,
-                                    const PlanOptions& options);
 
 }  // namespace remate

@@ -87,9 +87,11 @@ TEST(LargestBatch, KeepsTheBudgetAndTheOverheadLimit) {
   const BatchSize most = largest({}).batch;
   EXPECT_LE(plan(scaling.at(most), {.bytes = 56'000}).peak_bytes, 56'000);
   EXPECT_GT(plan(scaling.at(most + 1), {.kind = Budget::Kind::smallest}).peak_bytes, 56'000);
-  EXPECT_EQ(largest_batch(scaling, 399, {}, {}).batch, 0);
-  expect_error<BudgetError>([&] { refuse_one_sample(scaling, 399, {}); }, "even for a batch of 1");
-  expect_error<BudgetError>([&] { refuse_one_sample(scaling, 500, {}); }, "raise max_overhead");
+  EXPECT_EQ(safe_largest_batch(scaling, 56'000, 0, {}).batch, 39);
+  expect_error<BudgetError>([&] { safe_largest_batch(scaling, 399, {}, {}); },
+                            "even for a batch of 1");
+  expect_error<BudgetError>([&] { safe_largest_batch(scaling, 1300, 0, {}); },
+                            "raise max_overhead");
   expect_error<InputError>([&] { largest(-1); }, "zero or more");
 }
 

@@ -4,8 +4,21 @@ from remate._frameworks import require
 
 require("torch", "2.11", extra="torch")
 
+from remate.torch._batch import max_batch_size  # noqa: E402
+from remate.torch._check import check_step  # noqa: E402
 from remate.torch._limit import Limit, limit_memory  # noqa: E402
 from remate.torch._meter import measure  # noqa: E402
+from remate.torch._profile import profile  # noqa: E402
 from remate.torch._step import Step, capture, compile_step  # noqa: E402
 
-__all__ = ["Limit", "Step", "capture", "compile_step", "limit_memory", "measure"]
+__all__ = [
+    "Limit",
+    "Step",
+    "capture",
+    "check_step",
+    "compile_step",
+    "limit_memory",
+    "max_batch_size",
+    "measure",
+    "profile",
+]

@@ -171,9 +171,8 @@ class Limit:
         tangents: Tangents | None,
         company: Company,
     ) -> Variant:
-        model, optimizer = self._model, self._optimizer
-        if isinstance(optimizer, str):
-            optimizer = _optimizer.optimizer_named(optimizer, list(model.parameters()))
+        model = self._model
+        optimizer = _optimizer.given_or_named(self._optimizer, model)
         wanted = [at for at, tensor in enumerate(inputs) if tensor.requires_grad]
         choose = guess_tangents if tangents is None else lambda _: tangents
         trace = trace_region(region, inputs, wanted, choose)

@@ -42,6 +42,14 @@ def optimizer_named(name: str, parameters: list[torch.Tensor]) -> Optimizer:
     return optimizer
 
 
+def given_or_named(optimizer: Optimizer | str, model: torch.nn.Module) -> Optimizer:
+    if isinstance(optimizer, str):
+        return optimizer_named(optimizer, list(model.parameters()))
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"optimizer must be a torch.optim object or its name, not {optimizer!r}")
+    return optimizer
+
+
 def settings_of(optimizer: Optimizer) -> tuple[Any, ...]:
     """Changes whenever the optimizer's memory might. A learning rate does not count."""
     return tuple(

@@ -6,10 +6,12 @@ from dataclasses import dataclass, field
 import torch
 
 from remate import _core
+from remate._batches import batch_size_of
 from remate._planner import Planner
 from remate._probing import Probe
 from remate.torch import _device, _private
 from remate.torch._codegen import Runner, write_runner
+from remate.torch._exhaustion import explained
 from remate.torch._nodes import Node, Trace, Value
 from remate.torch._probe import Prober
 
@@ -121,15 +123,17 @@ class OutlinePlanner:
         """`owned_bytes` are those of the step's tensors that exist beside the model and batch."""
         device = outline.device
         outline.set_aside["bookkeeping"] = _device.overhead_bytes(device)
-        capture = build(outline, tensor_names(model))
+        names = tensor_names(model)
+        capture = build(outline, names)
         graph = capture.graph
         if device.type == "cpu":
             _core.trim_heap()  # what probing left behind is free
         ours = owned_bytes + distinct_bytes([*outline.inputs, *outline.held])
-        plan = self._planner.plan(graph, lambda: _device.free_bytes(device) + ours)
+        batch_size = batch_size_of(each.shape for each in outline.inputs if id(each) not in names)
+        plan = self._planner.plan(graph, lambda: _device.free_bytes(device) + ours, batch_size)
         if device.type == "cpu":
             _core.keep_heap_tight_if_needed(plan.peak_bytes - ours)
         constants = list(outline.trace.constants.values())
         count = len(outline.inputs) + len(constants)
-        runner = write_runner(capture.lower(plan), outline.nodes, count)
+        runner = explained(write_runner(capture.lower(plan), outline.nodes, count), plan)
         return Planned(graph, plan, runner, constants)

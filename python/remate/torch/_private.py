@@ -85,6 +85,11 @@ def backward_keeps_graph() -> bool:
     return bool(torch._C._autograd._get_current_graph_task_keep_graph())
 
 
+def attribute_tables(module: torch.nn.Module) -> list[dict[str, Any]]:
+    """Where a module keeps what its forward pass may assign."""
+    return [vars(module), module._buffers, module._parameters]
+
+
 def has_gradient_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 

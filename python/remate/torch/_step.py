@@ -165,6 +165,7 @@ def compile_step(
     *,
     max_grad_norm: float | None = None,
     predictions: bool = False,
+    costs: _core.Profile | None = None,
     verbose: int = 1,
     time_limit: float | None = None,
     seed: int = 0,
@@ -174,12 +175,15 @@ def compile_step(
     One call does `zero_grad`, forward, `loss(predictions, y)`, backward, clipping to
     `max_grad_norm` and `optimizer.step`. With `loss=None` the model computes its own. `budget` is
     bytes, "8GiB", "50%", "min" or "auto". The step plans on its first call, and again for each new
-    shape; `time_limit` and `seed` go to the planner. `verbose=0` prints nothing.
+    shape; `time_limit` and `seed` go to the planner, and so do the times in `costs`, a `profile`
+    of this step. `verbose=0` prints nothing.
     """
     _check_arguments(model, loss)
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"optimizer must be a torch.optim object, not {type(optimizer).__name__}")
-    planner = Planner(budget, BASELINE, verbose=verbose, time_limit=time_limit, seed=seed)
+    planner = Planner(
+        budget, BASELINE, verbose=verbose, time_limit=time_limit, seed=seed, costs=costs
+    )
     return Step(model, loss, optimizer, planner, predictions, max_grad_norm)
 
 

@@ -17,6 +17,8 @@ from remate.torch._recorder import Recorder
 Tangents = dict[int, Layout]
 """The outputs that get a gradient from the caller, and its layout."""
 
+_MODEL_PATH = "L['args'][0]"  # Dynamo's name for the model, in a step that has a loss
+
 
 def mark_loss(loss: torch.Tensor) -> torch.Tensor:
     """Says which tensor of a region is the loss."""
@@ -62,10 +64,13 @@ class _Interpreter(torch.fx.Interpreter):
         self.extra_traceback = False
         self.loss: torch.Tensor | None = None
         self._recorder = recorder
+        self._has_loss = any(node.target is mark_loss for node in module.graph.nodes)
 
     def run_node(self, node: torch.fx.Node) -> Any:
         paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
         self._recorder.layer = _layer_name(paths[-1]) if paths else ""
+        if self._has_loss and not any(path.startswith(_MODEL_PATH) for path in paths):
+            self._recorder.layer = "loss"
         first = _private.next_backward_number()
         result = super().run_node(node)
         for number in range(first, _private.next_backward_number()):

@@ -39,7 +39,7 @@ def add_update(
     updated = [each for each in _optimizer.parameters_of(optimizer) if id(each) in position_of]
 
     def add(kind: str, call: Callable[..., None], args: Any, writes: Any, workspace: int) -> None:
-        node = Node(kind, call, args, writes=writes, phase=Phase.UPDATE)
+        node = Node(kind, call, args, writes=writes, phase=Phase.UPDATE, layer="optimizer")
         node.probe = Probe(workspace=workspace)
         outline.nodes.append(node)
 

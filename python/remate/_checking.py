@@ -1,0 +1,103 @@
+"""Checks the three promises on a user's own step, in either framework."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from remate import _core
+from remate._errors import BudgetError
+from remate._measurement import Measurement
+
+_STEPS = 2  # the second has the optimizer's state
+_NAMES_SHOWN = 5
+
+Train = Callable[[], Any]
+"""Takes one step on the example batch, and returns the loss."""
+
+
+@dataclass(frozen=True)
+class StepCheck:
+    """What `check_step` found. It is true if all three promises were seen to hold."""
+
+    peak_bytes: int
+    """Weights, optimizer state and batch, plus the allocator's peak above them."""
+    budget_bytes: int
+    identical: bool | None
+    """None: the plain step would not fit in the free memory, so it was not run."""
+    differences: tuple[str, ...]
+    """The losses and tensors that are not the plain step's, bit for bit."""
+    refuses: bool
+    """An impossible budget raised `BudgetError` and changed nothing."""
+
+    def __bool__(self) -> bool:
+        return self.peak_bytes <= self.budget_bytes and bool(self.identical) and self.refuses
+
+    def __str__(self) -> str:
+        peak, budget = map(_core.format_bytes, (self.peak_bytes, self.budget_bytes))
+        holds = "yes" if self.peak_bytes <= self.budget_bytes else "NO"
+        unchanged = f"yes, bit for bit over {_STEPS} steps"
+        if self.identical is None:
+            unchanged = "not checked: the plain step does not fit, so try a smaller batch"
+        elif not self.identical:
+            names = ", ".join(self.differences[:_NAMES_SHOWN])
+            unchanged = f"NO, {len(self.differences)} results differ, first {names}"
+        refuses = "yes, is refused" if self.refuses else "NO, is not refused"
+        return (
+            "Remate check\n"
+            f"  the budget holds       {holds}, measured {peak} of {budget}\n"
+            f"  training is unchanged  {unchanged}\n"
+            f"  no silent failure      {refuses.replace(', ', ', an impossible budget ')} "
+            "before any change"
+        )
+
+
+class Trial(Protocol):
+    """A step and a batch, with the state saved as it was before the check."""
+
+    def planned(self) -> Train: ...
+    def plain(self) -> Train: ...
+    def with_budget(self, budget: str) -> Train: ...
+    def plan(self) -> _core.Plan: ...
+    def measure(self, function: Callable[[], object]) -> Measurement: ...
+    def held_bytes(self) -> int: ...
+    def free_bytes(self) -> int: ...
+    def digest(self, tensor: Any) -> bytes: ...
+    def tensors(self) -> dict[str, Any]: ...
+    def restore(self) -> None: ...
+
+
+def _outcome(trial: Trial, losses: list[Any]) -> dict[str, bytes]:
+    named = {f"loss {number + 1}": loss for number, loss in enumerate(losses)}
+    return {name: trial.digest(tensor) for name, tensor in (named | trial.tensors()).items()}
+
+
+def _refuses(trial: Trial, plan: _core.Plan) -> bool:
+    before = _outcome(trial, [])
+    try:
+        trial.with_budget(f"{50 * plan.resident_bytes / plan.plain_peak_bytes:.12f}%")()
+    except BudgetError:
+        return _outcome(trial, []) == before
+    return False
+
+
+def check(trial: Trial) -> StepCheck:
+    """The caller restores the state afterwards."""
+    losses: list[Any] = []
+    peak_bytes = 0
+    for _ in range(_STEPS):
+        train = trial.planned()
+        held = trial.held_bytes()
+        added = trial.measure(lambda: losses.append(train())).added_bytes  # noqa: B023
+        peak_bytes = max(peak_bytes, held + added)
+    ours, plan = _outcome(trial, losses), trial.plan()
+    trial.restore()
+
+    identical = None
+    differences: tuple[str, ...] = ()
+    needed = plan.plain_peak_bytes - trial.held_bytes()
+    if needed <= _core.automatic_budget(trial.free_bytes()):
+        theirs = _outcome(trial, [trial.plain()() for _ in range(_STEPS)])
+        differences = tuple(name for name in ours | theirs if ours.get(name) != theirs.get(name))
+        identical = not differences
+        trial.restore()
+    return StepCheck(peak_bytes, plan.budget_bytes, identical, differences, _refuses(trial, plan))
