@@ -67,7 +67,7 @@ def edit_graph(fxn: Any, op_dict: Any, schedule: Schedule | None) -> PlannedFunc
         raise ValueError(f"schedule must be that of a feasible result, not {schedule!r:.40}")
     if _outline(fxn) != op_dict.outline:
         raise ValueError(f"'{subject.name}' is not the function that op_dict was made from")
-    return PlannedFunction(subject, lambda graph, _: schedule.plan_for(graph), op_dict.capturer)
+    return PlannedFunction(subject, lambda graph, *_: schedule.plan_for(graph), op_dict.capturer)
 
 
 def _scheduled(
@@ -111,8 +111,12 @@ def compile_tf2(
     else:
         default = make_planner(budget, verbose=0, time_limit=None, seed=0)
 
-        def choose_plan(graph: _core.Graph, usable_bytes: Callable[[], int]) -> _core.Plan:
-            return _scheduled(scheduler, graph, default(graph, usable_bytes).budget_bytes, kwargs)
+        def choose_plan(
+            graph: _core.Graph, usable_bytes: Callable[[], int], batch_size: int | None
+        ) -> _core.Plan:
+            return _scheduled(
+                scheduler, graph, default(graph, usable_bytes, batch_size).budget_bytes, kwargs
+            )
 
     step = Step(make_training(model, loss, optimizer), choose_plan, predictions=True)
     specs = [each for each in tf.nest.flatten((input_spec, label_spec)) if hasattr(each, "shape")]

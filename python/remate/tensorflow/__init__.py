@@ -5,6 +5,9 @@ from remate._frameworks import require
 require("tensorflow", "2.19", extra="tensorflow")
 require("keras", "3.8", extra="tensorflow")
 
+from remate.tensorflow._batch import max_batch_size  # noqa: E402
+from remate.tensorflow._callback import MemoryLogger  # noqa: E402
+from remate.tensorflow._check import check_step  # noqa: E402
 from remate.tensorflow._fit import Limit, limit_memory  # noqa: E402
 from remate.tensorflow._gradients import (  # noqa: E402
     gradients,
@@ -13,14 +16,17 @@ from remate.tensorflow._gradients import (  # noqa: E402
     gradients_speed,
 )
 from remate.tensorflow._planned import PlannedFunction, function  # noqa: E402
+from remate.tensorflow._profile import profile  # noqa: E402
 from remate.tensorflow._recorder import measure, peak_memory  # noqa: E402
 from remate.tensorflow._step import Step, capture, compile_step  # noqa: E402
 
 __all__ = [
     "Limit",
+    "MemoryLogger",
     "PlannedFunction",
     "Step",
     "capture",
+    "check_step",
     "compile_step",
     "function",
     "gradients",
@@ -28,6 +34,8 @@ __all__ = [
     "gradients_memory",
     "gradients_speed",
     "limit_memory",
+    "max_batch_size",
     "measure",
     "peak_memory",
+    "profile",
 ]

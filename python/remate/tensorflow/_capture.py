@@ -1,6 +1,6 @@
 """From a concrete function to the core's graphs, and from their plans to a function that runs."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -9,10 +9,11 @@ from remate import _core
 from remate.tensorflow import _replicas, _variables
 from remate.tensorflow._flatten import flatten
 from remate.tensorflow._function import Function, FunctionWriter, LoneOps
+from remate.tensorflow._layers import label_layers
 from remate.tensorflow._nodes import Constants, FlatStep, Value
 from remate.tensorflow._onednn import fuse_biases
 from remate.tensorflow._probe import Prober
-from remate.tensorflow._program import CapturedStep
+from remate.tensorflow._program import CapturedStep, _phases
 from remate.tensorflow._sizes import Sizer
 
 # For scalars that TensorFlow caches while it traces, and the constants of later batch shapes.
@@ -102,6 +103,7 @@ class Capturer:
         tensors: Sequence[Any] = (),
         variables: Iterable[Any] = (),
         reserve: int = 0,
+        layers: Collection[str] = (),
     ) -> Captured:
         """`tensors` are the real arguments, for probes to borrow."""
         step = flatten(concrete, self.constants, self.sizer)
@@ -109,5 +111,7 @@ class Capturer:
         if probe:
             self.prober.measure(step.all_nodes(), dict(zip(step.batch, tensors, strict=False)))
         _variables.keep_in_place(step, self.constants)
+        if layers:
+            label_layers(step.nodes, _phases(step.nodes), layers)
         _name_variables(step, [*concrete.variables, *variables])
         return Captured(step, self.constants, name, reserve)

@@ -117,7 +117,11 @@ class Limit:
 
         # As in plain Keras, freezing a layer takes effect at the next `compile`.
         subject = Subject(
-            on_batch, model.name, lambda: _variables(model), reserve=self._reserve_for
+            on_batch,
+            model.name,
+            lambda: _variables(model),
+            reserve=self._reserve_for,
+            layers=lambda: _private.layer_names(model),
         )
         return PlannedFunction(subject, self._choose_plan)
 

@@ -194,7 +194,7 @@ def flatten(function: Any, constants: Constants, sizer: Sizer) -> FlatStep:
     arguments = [
         _captured(outside[id(tensor)])
         if id(tensor) in outside
-        else Value(tensor.dtype, tuple(tensor.shape), name="batch")
+        else Value(tensor.dtype, tuple(tensor.shape), name="input")
         for tensor in graph.inputs
     ]
     flattener = Flattener(constants, sizer)

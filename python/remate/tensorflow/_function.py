@@ -49,7 +49,11 @@ def _output_names(node: Any) -> list[str]:
 class Function:
     """Registered with the runtime for as long as this object lives."""
 
-    def __init__(self, definition: Any, callees: Sequence["Function"]) -> None:
+    def __init__(
+        self, definition: Any, callees: Sequence["Function"], step_names: list[str]
+    ) -> None:
+        self.step_names = step_names
+        """What the profiler calls each step of the plan."""
         self.name = definition.signature.name
         self._dtypes = [tf.as_dtype(output.type) for output in definition.signature.output_arg]
         self._callees = callees
@@ -74,6 +78,7 @@ class FunctionWriter:
         self._definition.attr["_noinline"].b = not is_body
         self._definition.attr["_nospecialize"].b = True
         self.callees: list[Function] = []
+        self._step_names: list[str] = []
         self._names: set[str] = set()
         self._previous: str | None = None
 
@@ -108,6 +113,8 @@ class FunctionWriter:
 
     def add_node(self, node: Node, inputs: Sequence[str], name: str | None = None) -> list[str]:
         outputs = self.add(node.definition, inputs, name)
+        if not node.is_view:
+            self._step_names.append(self._definition.node_def[-1].name)
         if not node.copies:
             return outputs
         copy_name = f"{name or node.name}/copy"
@@ -124,7 +131,7 @@ class FunctionWriter:
             signature.output_arg.add(name=f"remate_result_{index}", type=dtype.as_datatype_enum)
             self._definition.ret[f"remate_result_{index}"] = result
         self.begin_chain()
-        return Function(self._definition, self.callees)
+        return Function(self._definition, self.callees, self._step_names)
 
 
 class LoneOps:

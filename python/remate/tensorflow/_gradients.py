@@ -76,7 +76,7 @@ def gradients(
         if choose_plan is None:
             plan = _follow_rule(subgraph, checkpoints, targets[0].graph)
         else:
-            plan = choose_plan(graph, _device.free_bytes)
+            plan = choose_plan(graph, _device.free_bytes, None)
     planned = iter(_rewire.follow(subgraph, plan, results))
     leaves = [None if leaf is None else next(planned) for leaf in leaves]
     return list(tf.nest.pack_sequence_as(plain, leaves, expand_composites=True))

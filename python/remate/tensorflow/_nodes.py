@@ -102,6 +102,7 @@ class Node:
     bodies: list[FlatStep] = field(default_factory=list)
     """A conditional's branches, or a loop's condition and body."""
     trips: int = 1
+    layer: str = ""
     probe: Probe = field(default_factory=Probe)
 
     @property

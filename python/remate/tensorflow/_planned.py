@@ -3,13 +3,14 @@
 import functools
 import types
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, overload
 
 import tensorflow as tf
 
 from remate import _core
+from remate._batches import batch_size_of
 from remate._errors import UnsupportedError
 from remate._planner import Planner
 from remate.tensorflow import _device, _private
@@ -20,14 +21,20 @@ from remate.tensorflow._function import Function
 _BASELINE = "the same ops run once each, with XLA and Grappler off"
 _being_traced: weakref.WeakSet[Any] = weakref.WeakSet()
 
-ChoosePlan = Callable[[_core.Graph, Callable[[], int]], _core.Plan]
-"""Takes a graph, and a way to ask how many bytes it could use."""
+ChoosePlan = Callable[[_core.Graph, Callable[[], int], int | None], _core.Plan]
+"""Takes a graph, a way to ask how many bytes it could use, and its batch size if that is known."""
 
 
 def make_planner(
-    budget: int | float | str, verbose: int, time_limit: float | None, seed: int
+    budget: int | float | str,
+    verbose: int,
+    time_limit: float | None,
+    seed: int,
+    costs: _core.Profile | None = None,
 ) -> ChoosePlan:
-    return Planner(budget, _BASELINE, verbose=verbose, time_limit=time_limit, seed=seed).plan
+    return Planner(
+        budget, _BASELINE, verbose=verbose, time_limit=time_limit, seed=seed, costs=costs
+    ).plan
 
 
 def is_in_replica() -> bool:
@@ -66,6 +73,8 @@ class Subject:
     """When this changes, the function is traced again."""
     reserve: Callable[[Sequence[Any]], int] = lambda tensors: 0
     """Bytes to set aside, given the call's tensors."""
+    layers: Callable[[], Collection[str]] = tuple
+    """The names of its Keras model and layers, by which reports group its ops."""
 
 
 def capture_call(
@@ -74,7 +83,9 @@ def capture_call(
     """The graph of one call, whose tensors may be given as specs."""
     traced = _trace(subject.body, Template(args, kwargs))
     variables = subject.variables()
-    return capturer.capture(traced, subject.name, probe=probe, variables=variables).graphs[0]
+    return capturer.capture(
+        traced, subject.name, probe=probe, variables=variables, layers=subject.layers()
+    ).graphs[0]
 
 
 @dataclass(frozen=True)
@@ -146,7 +157,11 @@ class PlannedFunction:
         if variant.has_late_arguments:
             tensors += _private.late_arguments(variant.traced)
         if tf.executing_eagerly():
-            results = variant.function(tensors + variant.fixed_arguments)
+            try:
+                results = variant.function(tensors + variant.fixed_arguments)
+            except tf.errors.ResourceExhaustedError as error:
+                message = f"{error.message}\n{_core.explain_exhaustion(variant.plan)}"
+                raise type(error)(error.node_def, error.op, message) from None
         else:
             results = variant.function.add_call(tensors + variant.fixed_arguments)
             for result, traced in zip(results, variant.traced.outputs, strict=True):
@@ -171,20 +186,22 @@ class PlannedFunction:
                 tensors=borrowed,
                 variables=subject.variables(),
                 reserve=subject.reserve(tensors),
+                layers=subject.layers(),
             )
-            plans = self._plan(captured)
+            batch_size = batch_size_of(spec.shape for spec in template.tensor_specs)
+            plans = self._plan(captured, batch_size)
             function, fixed = captured.write(plans)
         is_late = bool(traced.graph.deferred_external_captures)
         return _Variant(template, traced, captured.graphs[0], plans[0], function, fixed, is_late)
 
-    def _plan(self, captured: Captured) -> list[_core.Plan]:
+    def _plan(self, captured: Captured, batch_size: int | None) -> list[_core.Plan]:
         sharers = 1 if _device.on_gpu() else len(captured.graphs)
 
         def usable_bytes(graph: _core.Graph) -> int:
             return _device.free_bytes() // sharers + graph.resident_bytes
 
         return [
-            self._choose_plan(graph, functools.partial(usable_bytes, graph))
+            self._choose_plan(graph, functools.partial(usable_bytes, graph), batch_size)
             for graph in captured.graphs
         ]
 

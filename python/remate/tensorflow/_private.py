@@ -88,13 +88,30 @@ def remove_function(name: str) -> None:
         context.remove_function(name)
 
 
-def verbatim_options() -> tuple[Any, ...]:
-    """Options for one call, under which neither Grappler nor XLA rewrites the function."""
+def _verbatim_config() -> Any:
     config = context.context().config
     config.graph_options.rewrite_options.disable_meta_optimizer = True
     options = config.graph_options.optimizer_options
     options.global_jit_level = options.OFF
-    return ("executor_type", "", "config_proto", config.SerializeToString(deterministic=True))
+    return config
+
+
+def verbatim_options() -> tuple[Any, ...]:
+    """Options for one call, under which neither Grappler nor XLA rewrites the function."""
+    config = _verbatim_config().SerializeToString(deterministic=True)
+    return ("executor_type", "", "config_proto", config)
+
+
+@contextlib.contextmanager
+def without_grappler() -> Iterator[None]:
+    """For the `tf.function`s that this thread calls."""
+    before = context.context().function_call_options
+    options = context.FunctionCallOptions(config_proto=_verbatim_config())
+    context.context().function_call_options = options
+    try:
+        yield
+    finally:
+        context.context().function_call_options = before
 
 
 def call_function(
@@ -131,6 +148,10 @@ def strategy_of(variables: Sequence[Any]) -> Any:
     return next((getattr(each.value, "_distribute_strategy", None) for each in variables), None)
 
 
+def layer_names(model: Any) -> set[str]:
+    return {layer.name for layer in model._flatten_layers()}
+
+
 def would_choose_xla(model: Any) -> bool:
     """What `jit_compile="auto"` comes to for this model on this machine."""
     return bool(model._resolve_auto_jit_compile())
@@ -154,10 +175,11 @@ def gpu_memory_limit() -> int:
     return next(int(device.memory_limit) for device in devices if device.device_type == "GPU")
 
 
-def start_profiler(folder: str) -> Any:
+def start_profiler(folder: str, every_op: bool) -> Any:
+    """Without `every_op` it leaves out the kernels that have been quick."""
     session = _pywrap_profiler.ProfilerSession()
     try:
-        session.start(folder, {})
+        session.start(folder, {"host_tracer_level": 3} if every_op else {})
     except tf.errors.AlreadyExistsError as error:
         raise UnsupportedError(
             "Remate reads memory through TensorFlow's profiler, which is in use: start your "

@@ -95,7 +95,7 @@ class Records:
         record = _core.NodeRecord(
             name=node.name,
             kind=node.kind,
-            layer=_layer(node.name),
+            layer=node.layer or _layer(node.name),
             phase=phase,
             inputs=[ids[value] for value in node.inputs],
             outputs=[

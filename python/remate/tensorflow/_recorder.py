@@ -54,7 +54,7 @@ def _stats(plane: Any, event: Any) -> dict[str, Any]:
     return stats
 
 
-def _parse(space: Any) -> Recording:
+def _parse(space: Any, ops: bool) -> Recording:
     spans, allocations = [], []
     for plane in space.planes:
         on_gpu = plane.name.startswith("/device:GPU")
@@ -64,10 +64,11 @@ def _parse(space: Any) -> Recording:
                 name = names[event.metadata_id]
                 if on_gpu:
                     name = str(_stats(plane, event).get("tf_op", ""))
-                if not name.startswith((_PREFIX, "Memory")):
+                is_span = name.startswith(_PREFIX) or (ops and ":" in name)
+                if not is_span and not name.startswith("Memory"):
                     continue
                 start = 1000 * line.timestamp_ns + event.offset_ps
-                if name.startswith(_PREFIX):
+                if is_span:
                     spans.append(Span(start, start + event.duration_ps, name, on_gpu))
                 elif name in ("MemoryAllocation", "MemoryDeallocation"):
                     stats = _stats(plane, event)
@@ -102,12 +103,14 @@ class _Profiler:
 
     def __init__(self) -> None:
         self._open: list[list[Recording]] = []
+        self._keeps_ops = False
         self._session: tuple[Any, tempfile.TemporaryDirectory[str]] | None = None
 
-    def _start(self) -> None:
+    def _start(self, ops: bool = False) -> None:
+        self._keeps_ops = ops
         folder = tempfile.TemporaryDirectory(prefix="remate-")
         with _without_chatter():
-            self._session = _private.start_profiler(folder.name), folder
+            self._session = _private.start_profiler(folder.name, ops), folder
 
     def _stop(self) -> None:
         if self._session is None:
@@ -115,17 +118,20 @@ class _Profiler:
         (session, folder), self._session = self._session, None
         with folder, _without_chatter():
             space = _private.stop_profiler(session, folder.name)
-        piece = _parse(space)
+        piece = _parse(space, self._keeps_ops)
         for pieces in self._open:
             pieces.append(piece)
 
     @contextlib.contextmanager
-    def record(self) -> Iterator[list[Recording]]:
-        """Yields a list that holds the recording's pieces, in order, once the block has ended."""
+    def record(self, *, ops: bool = False, allocations: bool = True) -> Iterator[list[Recording]]:
+        """Yields a list that holds the recording's pieces, in order, once the block has ended.
+
+        With `ops` every op is a span, named "name:type".
+        """
         pieces: list[Recording] = []
-        with _private.cpu_allocator_events():
+        with _private.cpu_allocator_events() if allocations else contextlib.nullcontext():
             self._stop()
-            self._start()
+            self._start(ops)
             self._open.append(pieces)
             try:
                 yield pieces

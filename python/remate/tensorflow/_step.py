@@ -75,7 +75,13 @@ class Step:
             return (outputs, loss) if with_predictions else loss
 
         model = training.model
-        subject = Subject(train, model.name, training.variables, lambda: _trainable_state(model))
+        subject = Subject(
+            train,
+            model.name,
+            training.variables,
+            lambda: _trainable_state(model),
+            layers=training.layer_names,
+        )
         self._function = PlannedFunction(subject, choose_plan)
         self._training = training
         self._predictions = predictions
@@ -112,6 +118,7 @@ def compile_step(
     budget: int | float | str = "auto",
     *,
     predictions: bool = False,
+    costs: _core.Profile | None = None,
     verbose: int = 1,
     time_limit: float | None = None,
     seed: int = 0,
@@ -121,11 +128,12 @@ def compile_step(
     `loss` is called as `loss(y, predictions)`. It may be a list or dict with a loss for each
     output, or None if the model computes its own. `budget` is bytes, "8GiB", "50%", "min" or
     "auto". The step plans on its first call, and again for each new shape of batch; `time_limit`
-    and `seed` go to the planner. `verbose=0` prints nothing.
+    and `seed` go to the planner, and so do the times in `costs`, a `profile` of this step.
+    `verbose=0` prints nothing.
     """
     if optimizer is None:
         raise TypeError("compile_step needs a Keras optimizer, not None")
-    planner = make_planner(budget, verbose, time_limit, seed)
+    planner = make_planner(budget, verbose, time_limit, seed, costs)
     return Step(make_training(model, loss, optimizer), planner, predictions)
 
 
@@ -144,5 +152,5 @@ def capture(
     def differentiate(args: Any, kwargs: Any) -> Any:
         return run_step(training, args, kwargs)[1:]
 
-    subject = Subject(differentiate, model.name, training.variables)
+    subject = Subject(differentiate, model.name, training.variables, layers=training.layer_names)
     return capture_call(subject, Capturer(), batch, {}, probe=probe)

@@ -29,6 +29,9 @@ class Training:
             with tf.init_scope(), _scope(self.strategy):
                 self.optimizer.build(self.model.trainable_variables)
 
+    def layer_names(self) -> set[str]:
+        return _private.layer_names(self.model)
+
     def variables(self) -> list[Any]:
         optimizer_state = [] if self.optimizer is None else self.optimizer.variables
         return [*self.model.variables, *optimizer_state]
