@@ -7,7 +7,9 @@
 namespace remate {
 namespace {
 
-constexpr double share_of_time_limit = 0.3;
+// Shares of the time limit. The first pivot gets more, since its cuts are the search's best seeds.
+constexpr double first_pivot_time = 0.7;
+constexpr double other_pivots_time = 0.3;
 
 }  // namespace
 
@@ -18,11 +20,16 @@ Bound prove_bound(const Problem& problem, Bytes budget, Workers& workers) {
   // The first pivots are nearly always the best, so a large graph can do with few.
   const int count = std::clamp(20'000 / problem.op_count(), 2, 32);
   std::vector<OpId> pivots;
-  workers.run(1, [&](int) { pivots = choose_pivots(problem, budget, count); });
+  const auto is_past = [&](double share) {
+    return workers.cancelled() || workers.share_of_time_used() > share;
+  };
+  workers.run(1, [&](int) {
+    pivots = choose_pivots(problem, budget, count, [&] { return is_past(first_pivot_time); });
+  });
   bound.pivots.resize(pivots.size());
   workers.run(static_cast<int>(pivots.size()), [&](int index) {
     const auto should_stop = [&] {
-      return workers.cancelled() || workers.share_of_time_used() > share_of_time_limit;
+      return is_past(index == 0 ? first_pivot_time : other_pivots_time);
     };
     if (!should_stop()) bound.pivots[index] = bound_at(problem, pivots[index], budget, should_stop);
   });

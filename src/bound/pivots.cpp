@@ -81,7 +81,8 @@ std::uint64_t needed_after(const Problem::Tensor& tensor, const Kin& kin) {
   return bits;
 }
 
-std::vector<OpId> choose_pivots(const Problem& problem, Bytes budget, int count) {
+std::vector<OpId> choose_pivots(const Problem& problem, Bytes budget, int count,
+                                const std::function<bool()>& should_stop) {
   const auto rank = [&](OpId op, Bytes needed) -> Ranked {
     const auto room = static_cast<double>(budget - least_memory(problem, op));
     return {op, static_cast<double>(needed) / (room + 1)};
@@ -97,6 +98,7 @@ std::vector<OpId> choose_pivots(const Problem& problem, Bytes budget, int count)
         std::span(shortlist).subspan(first, std::min(batch_size, shortlist.size() - first));
     const std::vector<Bytes> needed = needed_across(problem, batch);
     for (std::size_t at = 0; at < batch.size(); ++at) ranked.push_back(rank(batch[at], needed[at]));
+    if (should_stop()) break;
   }
   return tightest(std::move(ranked), count);
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <span>
 #include <vector>
 
@@ -21,7 +22,8 @@ Kin find_kin(const Problem& problem, std::span<const OpId> pivots);
 std::uint64_t needed_after(const Problem::Tensor& tensor, const Kin& kin);
 
 // The ops that leave least room for what is needed after them, the tightest first. The budget is
-// at least every op's least memory.
-std::vector<OpId> choose_pivots(const Problem& problem, Bytes budget, int count);
+// at least every op's least memory. Stopping early leaves fewer to choose from, but never none.
+std::vector<OpId> choose_pivots(const Problem& problem, Bytes budget, int count,
+                                const std::function<bool()>& should_stop);
 
 }  // namespace remate
