@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
+#include <numeric>
 #include <optional>
 
 #include "bound/flow.hpp"
@@ -71,6 +73,47 @@ Edges make_edges(const Problem& problem, OpId pivot) {
   return edges;
 }
 
+// A cut, by its nodes.
+struct Choice {
+  std::vector<bool> sink_side;
+  double cost = 0;
+  Bytes peak_bytes = 0;
+};
+
+// Nodes that can join the sink's side whatever the other parts do.
+struct Part {
+  std::vector<int> nodes;
+  Bytes freed = 0;
+};
+
+// The connected sets of the nodes that are on the sink's side only in `after`.
+std::vector<Part> find_parts(const Edges& edges, const std::vector<bool>& before,
+                             const std::vector<bool>& after) {
+  const auto joins = [&](int node) { return after[node] && !before[node]; };
+  std::vector<int> parent(edges.node_count);
+  std::iota(parent.begin(), parent.end(), 0);
+  const auto root = [&](int node) {
+    while (parent[node] != node) node = parent[node] = parent[parent[node]];
+    return node;
+  };
+  for (const auto [from, to] : edges.ends) {
+    if (joins(from) && joins(to)) parent[root(from)] = root(to);
+  }
+  std::map<int, Part> parts;
+  for (int node = 0; node < edges.node_count; ++node) {
+    if (joins(node)) parts[root(node)].nodes.push_back(node);
+  }
+  for (std::size_t edge = 0; edge < edges.ends.size(); ++edge) {
+    const auto [from, to] = edges.ends[edge];
+    if (joins(from) && before[to]) parts[root(from)].freed += edges.bytes[edge];
+    if (joins(to) && !before[from] && !after[from]) parts[root(to)].freed -= edges.bytes[edge];
+  }
+  std::vector<Part> result;
+  result.reserve(parts.size());
+  for (auto& entry : parts) result.push_back(std::move(entry.second));
+  return result;
+}
+
 class Cutter {
  public:
   Cutter(const Problem& problem, OpId pivot, const std::function<bool()>& should_stop)
@@ -87,7 +130,7 @@ class Cutter {
 
   // The cheapest choice at a price, unless it takes too long to find. Without `counts_costs` it is
   // the one that holds least.
-  std::optional<Cut> cut(double price, bool counts_costs = true) {
+  std::optional<Choice> cut(double price, bool counts_costs = true) {
     std::vector<double> capacities = edges_.costs;
     for (std::size_t edge = 0; edge < capacities.size(); ++edge) {
       if (!counts_costs && capacities[edge] != FlowNetwork::unlimited) capacities[edge] = 0;
@@ -97,20 +140,59 @@ class Cutter {
     if (!network_.maximize([&] { return network_.work() > work_limit_ || should_stop_(); })) {
       return std::nullopt;
     }
-    Cut result{.peak_bytes = pivot_bytes_};
-    for (std::size_t edge = 0; edge < capacities.size(); ++edge) {
-      const FlowEdge ends = edges_.ends[edge];
-      if (network_.is_on_sink_side(ends.from) || !network_.is_on_sink_side(ends.to)) continue;
-      result.cost += edges_.costs[edge];
-      result.peak_bytes += edges_.bytes[edge];
+    std::vector<bool> sink_side(edges_.node_count);
+    for (int node = 0; node < edges_.node_count; ++node) {
+      sink_side[node] = network_.is_on_sink_side(node);
     }
+    return weigh(std::move(sink_side));
+  }
+
+  // Equal blocks tie at one price, so the best choices may lie far to either side of the budget.
+  // This takes over from `under` only as many of the parts in which they differ as the budget
+  // needs.
+  void narrow(Choice& over, Choice& under, Bytes budget) const {
+    std::vector<Part> parts = find_parts(edges_, over.sink_side, under.sink_side);
+    std::ranges::stable_sort(parts, std::greater(), &Part::freed);
+    const auto take = [](const Part& part, std::vector<bool>& sink_side) {
+      for (const int node : part.nodes) sink_side[node] = true;
+    };
+    std::vector<bool> sink_side = over.sink_side;
+    Bytes excess = over.peak_bytes - budget;
+    const Part* last = nullptr;  // the smallest that is left, which is enough to fit
+    for (const Part& part : parts) {
+      if (part.freed >= excess) {
+        last = &part;
+      } else if (part.freed > 0) {
+        take(part, sink_side);
+        excess -= part.freed;
+      }
+    }
+    over = weigh(sink_side);
+    if (last == nullptr) return;
+    take(*last, sink_side);
+    under = weigh(std::move(sink_side));
+  }
+
+  Cut describe(const Choice& choice) const {
+    Cut result{.cost = choice.cost, .peak_bytes = choice.peak_bytes};
     for (const int node : edges_.op_node) {
-      result.runs_again.push_back(node >= 0 && network_.is_on_sink_side(node));
+      result.runs_again.push_back(node >= 0 && choice.sink_side[node]);
     }
     return result;
   }
 
  private:
+  Choice weigh(std::vector<bool> sink_side) const {
+    Choice choice{.sink_side = std::move(sink_side), .peak_bytes = pivot_bytes_};
+    for (std::size_t edge = 0; edge < edges_.ends.size(); ++edge) {
+      const FlowEdge ends = edges_.ends[edge];
+      if (choice.sink_side[ends.from] || !choice.sink_side[ends.to]) continue;
+      choice.cost += edges_.costs[edge];
+      choice.peak_bytes += edges_.bytes[edge];
+    }
+    return choice;
+  }
+
   Edges edges_;
   FlowNetwork network_;
   Bytes pivot_bytes_;
@@ -123,10 +205,10 @@ class Cutter {
 PivotBound bound_at(const Problem& problem, OpId pivot, Bytes budget,
                     const std::function<bool()>& should_stop) {
   Cutter cutter(problem, pivot, should_stop);
-  std::optional<Cut> under = cutter.cut(1, false);
+  std::optional<Choice> under = cutter.cut(1, false);
   PivotBound bound{.pivot = pivot,
                    .peak_bytes = cutter.pivot_bytes() + std::llround(cutter.proven() - 0.25)};
-  std::optional<Cut> over = cutter.cut(0);
+  std::optional<Choice> over = cutter.cut(0);
   if (!under || !over || under->peak_bytes > budget || over->peak_bytes <= budget) return bound;
 
   // Each choice is a line over the price. Try the price at which the two best so far cross.
@@ -136,13 +218,14 @@ PivotBound bound_at(const Problem& problem, OpId pivot, Bytes budget,
         (under->cost - over->cost) / static_cast<double>(over->peak_bytes - under->peak_bytes);
     if (price <= 0) break;
     const double reachable = over->cost + price * static_cast<double>(over->peak_bytes - budget);
-    std::optional<Cut> cut = cutter.cut(price);
+    std::optional<Choice> cut = cutter.cut(price);
     bound.overhead = std::max(bound.overhead, cutter.proven() - price * room);
     bound.price = price;
     if (!cut || reachable - bound.overhead < close_enough) break;
     (cut->peak_bytes > budget ? over : under) = std::move(cut);
   }
-  bound.cuts = {std::move(*over), std::move(*under)};
+  cutter.narrow(*over, *under, budget);
+  bound.cuts = {cutter.describe(*over), cutter.describe(*under)};
   return bound;
 }
 

@@ -30,7 +30,7 @@ struct PivotBound {
   double overhead = 0;   // no plan within the budget has a lower overhead
   double price = 0;      // of a byte, where the bound is highest
 
-  // The best choices on either side of the budget, if the budget divides them.
+  // The best choices just over and just under the budget, if the budget divides them.
   std::vector<Cut> cuts;
 };
 
