@@ -17,7 +17,11 @@ constexpr std::int64_t rebalance_interval = 100;
 // Without a budget, the target starts this share of the produced bytes under the best peak.
 constexpr double target_lead = 0.03;
 
-constexpr double shift_share = 0.4;
+constexpr double shift_share = 0.5;
+
+// The share of a walk for which the penalty is soft, and how much of its softness is then left.
+constexpr double soft_share = 0.7;
+constexpr double last_softness = 0.003;
 
 // A smaller gain in rank may be a rounding error.
 constexpr double least_gain = 1e-12;
@@ -65,12 +69,20 @@ class Annealer {
   double share_done() const {
     if (is_out_of_time(annealing_, workers_)) return 1;
     const double worked = static_cast<double>(timeline_.work() - first_work_) / annealing_.work;
-    if (!workers_.has_plan() || first_time_ >= annealing_.time_share) return worked;
     // The clock hurries the walk only in the second half of its time, so that a limit with room to
     // spare changes nothing.
-    const double timed =
-        (workers_.share_of_time_used() - first_time_) / (annealing_.time_share - first_time_);
-    return std::max(worked, 2 * timed - 1);
+    return workers_.has_plan() ? std::max(worked, 2 * share_timed() - 1) : worked;
+  }
+
+  double share_timed() const {
+    if (first_time_ >= annealing_.time_share) return 1;
+    return (workers_.share_of_time_used() - first_time_) / (annealing_.time_share - first_time_);
+  }
+
+  // A soft walk seldom fits, so under a time limit it hardens by half time.
+  double softness(double done) const {
+    const double hardened = std::max(done / soft_share, 4 * share_timed() - 1);
+    return hardened < 1 ? annealing_.first_softness * std::pow(last_softness, hardened) : 0;
   }
 
   void tick(double done) {
@@ -80,6 +92,7 @@ class Annealer {
       report(done);
     }
     if (!goal_.budget) lower_target(done);
+    walk_.objective.set_softness(softness(done));
     walk_.objective.evaluate(timeline_, now_);
     const double cooling = annealing_.last_temperature / annealing_.first_temperature;
     const double temperature = annealing_.first_temperature * std::pow(cooling, done);
@@ -102,6 +115,7 @@ class Annealer {
 
   bool propose(double ceiling) {
     walk_.last_edit.reset();
+    walk_.last_op.reset();
     if (walk_.random.chance(shift_share)) return shift(walk_, now_);
     if (now_.excess_count > 0 && walk_.random.chance(0.5)) return recompute(walk_, now_, ceiling);
     return exchange(walk_, now_, ceiling);

@@ -15,6 +15,7 @@ struct Annealing {
   double price = 0;       // what a byte is thought to be worth
   double first_temperature = 0;
   double last_temperature = 0;
+  double first_softness = 0;  // of the penalty, in bytes; it hardens as the walk goes on
   double progress_share = 0;
   double time_share = 1;  // once any plan fits, it ends when this much of the time limit is used
 };

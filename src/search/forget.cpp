@@ -10,6 +10,20 @@ namespace {
 // A typical limit, in runs: each move draws its own.
 constexpr int longest_delay = 256;
 
+// A trade mostly pays between neighbours, such as the outputs of one block and of the next.
+OpId choose_repeated_op(Walk& walk) {
+  Timeline& timeline = walk.timeline;
+  if (walk.last_op && !walk.lottery.empty() && walk.random.chance(0.7)) {
+    for (int attempt = 0; attempt < 8; ++attempt) {
+      timeline.add_work(1);
+      const TensorId tensor = walk.lottery.draw_near(*walk.last_op, walk.random);
+      const OpId producer = timeline.problem().tensors[tensor].producer;
+      if (timeline.runs_of(producer).size() > 1) return producer;
+    }
+  }
+  return walk.random.pick(timeline.repeated_ops());
+}
+
 // The place of the first read of what the run makes.
 std::optional<Place> first_read(const Timeline& timeline, RunId run) {
   std::optional<Place> first;
@@ -57,7 +71,9 @@ bool delay_sources(Walk& walk, RunId gap) {
 bool forget(Walk& walk) {
   Timeline& timeline = walk.timeline;
   if (timeline.repeated_ops().empty()) return false;
-  const std::vector<RunId>& runs = timeline.runs_of(walk.random.pick(timeline.repeated_ops()));
+  const OpId op = choose_repeated_op(walk);
+  walk.last_op = op;
+  const std::vector<RunId>& runs = timeline.runs_of(op);
   const RunId run = runs[1 + walk.random.below(runs.size() - 1)];
   const RunId gap = timeline.run_near(timeline.place(run), 1);
   walk.last_edit = timeline.place(run);

@@ -12,9 +12,10 @@ constexpr double worth_of_memory = 20;
 // Above any overhead, so that a schedule that fits ranks before all that do not.
 constexpr double over_budget_rank = 1e9;
 
-// How close to the bound is close enough: a share of it, and a share of the plain cost.
-constexpr double relative_gap = 1e-3;
-constexpr double absolute_gap = 1e-7;
+// How close to the bound is close enough: a share of it, between two shares of the plain cost.
+constexpr double relative_gap = 5e-3;
+constexpr double least_gap = 1e-7;
+constexpr double most_gap = 1e-4;
 
 }  // namespace
 
@@ -40,8 +41,9 @@ double Goal::rank(Bytes peak_bytes, double overhead) const {
 }
 
 bool Goal::is_met(const Candidate& candidate) const {
+  const double gap = std::clamp(relative_gap * overhead_bound, least_gap, most_gap);
   return candidate.peak_bytes <= budget.value_or(peak_bound) &&
-         candidate.overhead <= overhead_bound * (1 + relative_gap) + absolute_gap;
+         candidate.overhead <= overhead_bound + gap;
 }
 
 }  // namespace remate

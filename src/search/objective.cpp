@@ -11,6 +11,9 @@ constexpr double lowest_price = 0.1;
 constexpr double highest_price = 1e12;
 constexpr double price_step = 1.05;
 
+// A margin changes by this share of its region's distance from the target.
+constexpr double margin_step = 0.1;
+
 // On mean memory, so that moves that change neither cost nor peak do not drift to holding more.
 constexpr double holding_price = 0.02;
 
@@ -18,6 +21,14 @@ constexpr double holding_price = 0.02;
 
 Objective::Objective(Bytes target, double price) : target_(target), first_price_(price) {
   prices_.fill(price);
+}
+
+void Objective::set_softness(double bytes) {
+  const double stiffness = bytes > 0 ? first_price_ / bytes : 0;
+  // The slopes at the target stay as they are.
+  const double scale = bytes > 0 ? stiffness_ / stiffness : 0;
+  for (double& margin : margins_) margin *= scale;
+  stiffness_ = stiffness;
 }
 
 void Objective::evaluate(Timeline& timeline, Score& score) const {
@@ -33,10 +44,10 @@ void Objective::evaluate(Timeline& timeline, Score& score) const {
     level += regions[region].change;
     highest_region = peak > highest ? region : highest_region;
     highest = std::max(highest, peak);
-    if (peak <= target_) continue;
-    const auto excess = static_cast<double>(peak - target_);
+    const double excess = static_cast<double>(peak - target_) + margins_[region];
+    if (excess <= 0) continue;
     score.excesses[count++] = {region, excess};
-    penalty += prices_[region] * excess;
+    penalty += excess * (is_soft() ? stiffness_ * excess / 2 : prices_[region]);
   }
   score.peak_bytes = highest;
   score.peak_region = highest_region;
@@ -53,7 +64,8 @@ double Objective::relief(const Score& score, int first_region, int last_region,
   double total = 0;
   for (const Score::Excess& excess : std::span(score.excesses).first(score.excess_count)) {
     if (excess.region < first_region || excess.region > last_region) continue;
-    total += prices_[excess.region] * std::min(bytes, excess.bytes);
+    const double freed = std::min(bytes, excess.bytes);
+    total += freed * (is_soft() ? stiffness_ * (excess.bytes - freed / 2) : prices_[excess.region]);
   }
   return total;
 }
@@ -64,6 +76,21 @@ Place Objective::hot_place(Timeline& timeline, const Score& score, Random& rando
 }
 
 void Objective::adapt(const Score& score) {
+  if (is_soft()) {
+    adapt_margins(score);
+  } else {
+    adapt_prices(score);
+  }
+}
+
+void Objective::adapt_margins(const Score& score) {
+  for (double& margin : margins_) margin *= 1 - margin_step;
+  for (const Score::Excess& excess : std::span(score.excesses).first(score.excess_count)) {
+    margins_[excess.region] += margin_step * excess.bytes;
+  }
+}
+
+void Objective::adapt_prices(const Score& score) {
   for (const Score::Excess& excess : std::span(score.excesses).first(score.excess_count)) {
     double& price = prices_[excess.region];
     price = std::min(price * price_step, highest_price * first_price_);

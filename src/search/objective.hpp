@@ -1,4 +1,14 @@
-// What the search minimises: the overhead, plus a price on each region's bytes over the target.
+// What the search minimises: the overhead, plus a penalty on each region's bytes over the target.
+//
+//   hard  |     /       soft  |       /
+//         |    /              |     _/
+//         |___/               |__.-'
+//             ^ target           ^  ^ target
+//                                margin
+//
+// Under the hard penalty a large tensor can hardly be traded for several small ones: room to spare
+// earns nothing, and the first byte over is dear. The soft one, an augmented Lagrangian, has the
+// same slope on both sides of the target, so each part of such a trade can pass on its own.
 #pragma once
 
 #include <array>
@@ -12,7 +22,7 @@ namespace remate {
 struct Score {
   struct Excess {
     int region = 0;
-    double bytes = 0;
+    double bytes = 0;  // over the target less the region's margin
   };
 
   double energy = 0;
@@ -30,6 +40,9 @@ class Objective {
 
   void set_target(Bytes target) { target_ = target; }
 
+  // The bytes over which a region's slope grows by the first price, or 0 for the hard penalty.
+  void set_softness(double bytes);
+
   void evaluate(Timeline& timeline, Score& score) const;
 
   // What it would gain to free some bytes from one region to another.
@@ -38,14 +51,20 @@ class Objective {
   // A step where memory is short, or the peak if the timeline fits.
   Place hot_place(Timeline& timeline, const Score& score, Random& random) const;
 
-  // Raises the price where the timeline is over the target, or lowers all if it fits, so that the
-  // search keeps crossing the line.
+  // Makes bytes dearer where the timeline is over the target and cheaper where there is room, so
+  // that the search keeps crossing the line.
   void adapt(const Score& score);
 
  private:
+  bool is_soft() const { return stiffness_ > 0; }
+  void adapt_prices(const Score& score);
+  void adapt_margins(const Score& score);
+
   Bytes target_;
   double first_price_;
   std::array<double, PeakTree::max_regions> prices_;
+  double stiffness_ = 0;  // the soft penalty's second derivative
+  std::array<double, PeakTree::max_regions> margins_{};
 };
 
 }  // namespace remate

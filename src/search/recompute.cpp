@@ -164,6 +164,7 @@ class ChainBuilder {
 
 void insert_chain(Walk& walk, Chain& chain) {
   Timeline& timeline = walk.timeline;
+  walk.last_op = chain.ops.front();
   std::ranges::sort(chain.ops);
   Place at = chain.place;
   walk.last_edit = at;

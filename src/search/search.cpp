@@ -11,11 +11,20 @@
 namespace remate {
 namespace {
 
-// One walk for each, whatever the number of threads. Temperatures are in units of what a typical
-// tensor is worth. No single one suits every graph: these are where the first round starts.
-constexpr std::array first_temperatures{0.03, 0.27, 0.09, 0.8};
+// How a walk begins. The temperature is in units of what a typical tensor is worth, and the
+// softness in typical tensors.
+struct Temper {
+  double temperature = 0;
+  double softness = 0;
+};
+
+// One walk for each, whatever the number of threads. No single one suits every graph: soft walks do
+// best where tensors are many, and hard ones where a few large tensors decide.
+constexpr std::array tempers{Temper{0.02, 0}, Temper{0.2, 100}, Temper{0.05, 300},
+                             Temper{0.45, 20}};
 constexpr double final_temperature = 0.005;
 constexpr double cooling_per_round = 0.5;
+constexpr int most_rounds = 4;
 
 // A binomial schedule may be this many times as long as a walk may make one, if a budget needs it.
 constexpr int long_seed_factor = 4;
@@ -49,8 +58,7 @@ double typical_bytes(const Problem& problem) {
 // About a second of one core for most graphs: little more is gained after that.
 std::int64_t usual_work(const Problem& problem) {
   const std::int64_t ops = problem.op_count();
-  const std::int64_t for_size = std::min<std::int64_t>(700 * ops, 12'000'000) + 100 * ops;
-  return std::min(20'000'000 + for_size, 20'000 * ops * ops);
+  return std::min(24'000'000 + 180 * ops, 20'000 * ops * ops);
 }
 
 void add_seeds(const Problem& problem, const Steps& order, Bytes budget, const Bound& bound,
@@ -72,13 +80,27 @@ std::vector<Candidate> choose_starts(const Goal& goal, Outset& outset) {
     return seed.overhead + 2 * outset.price * static_cast<double>(excess);
   });
   std::vector<Candidate> starts;
-  for (std::size_t walk = 0; walk < first_temperatures.size(); ++walk) {
+  for (std::size_t walk = 0; walk < tempers.size(); ++walk) {
     starts.push_back(outset.seeds[std::min(walk / 2, outset.seeds.size() - 1)]);
   }
   return starts;
 }
 
-// Rounds of walks side by side. After each, they take up the best schedule so far.
+// The walks that rank below the first `survivors` take up the best schedule.
+void select(const Goal& goal, const Candidate& best, int survivors, std::vector<Candidate>& walks) {
+  std::vector<double> ranks;
+  ranks.reserve(walks.size());
+  for (const Candidate& walk : walks) ranks.push_back(goal.rank(walk));
+  std::ranges::sort(ranks);
+  for (Candidate& walk : walks) {
+    const bool may_yet_win =
+        !goal.fits(walk.peak_bytes) && goal.fits(best.peak_bytes) && walk.overhead < best.overhead;
+    const bool survives = survivors > 0 && goal.rank(walk) <= ranks[survivors - 1];
+    if (!survives && !may_yet_win) walk = best;
+  }
+}
+
+// Rounds of walks side by side, fewer of which go their own way each time.
 Candidate improve(const Problem& problem, const Goal& goal, Outset outset, Workers& workers) {
   const auto rank = [&](const Candidate& candidate) { return goal.rank(candidate); };
   Candidate best = std::ranges::min(outset.seeds, {}, rank);
@@ -86,18 +108,23 @@ Candidate improve(const Problem& problem, const Goal& goal, Outset outset, Worke
   std::vector<Candidate> walks = choose_starts(goal, outset);
   const int walk_count = static_cast<int>(walks.size());
   // A walk takes time to set up, so large graphs get fewer rounds.
-  const int rounds = std::clamp(100'000 / problem.op_count(), 2, 4);
-  const double worth = std::max(outset.price, mean_price(problem) / 10) * typical_bytes(problem);
+  const int rounds = std::clamp(100'000 / problem.op_count(), 2, most_rounds);
+  const double typical = typical_bytes(problem);
+  const double worth = std::max(outset.price, mean_price(problem) / 10) * typical;
   Random random(outset.random_seed);
   for (int round = 0; round < rounds && !goal.is_met(best); ++round) {
     const std::uint64_t round_seed = random.bits();
     workers.run(walk_count, [&](int walk) {
-      const double temperature = first_temperatures[walk] * std::pow(cooling_per_round, round);
+      const double temperature = tempers[walk].temperature * std::pow(cooling_per_round, round);
+      // A walk that is stuck under one penalty may get on under another.
+      const bool may_soften = goal.budget && (round == 0 || goal.fits(walks[walk].peak_bytes));
+      const double softness = may_soften ? tempers[(walk + round) % walk_count].softness : 0;
       const Annealing annealing{.seed = round_seed + walk,
                                 .work = outset.work / walk_count / rounds,
                                 .price = outset.price,
                                 .first_temperature = worth * temperature,
                                 .last_temperature = worth * final_temperature,
+                                .first_softness = typical * softness,
                                 .progress_share = 1.0 / walk_count / rounds,
                                 .time_share = (round + 1.0) / rounds};
       walks[walk] = anneal(problem, walks[walk], goal, annealing, workers);
@@ -105,11 +132,8 @@ Candidate improve(const Problem& problem, const Goal& goal, Outset outset, Worke
     for (const Candidate& walk : walks) {
       if (rank(walk) < rank(best)) best = walk;
     }
-    for (Candidate& walk : walks) {
-      const bool may_yet_win = !goal.fits(walk.peak_bytes) && goal.fits(best.peak_bytes) &&
-                               walk.overhead < best.overhead;
-      if (!may_yet_win) walk = best;
-    }
+    // Without a budget, or with few rounds, there is too little work to spread.
+    select(goal, best, goal.budget && rounds == most_rounds ? walk_count - round : 0, walks);
   }
   return best;
 }

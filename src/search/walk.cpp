@@ -1,22 +1,32 @@
 #include "search/walk.hpp"
 
 #include <algorithm>
-#include <cmath>
 
 namespace remate {
 namespace {
 
-// Tickets go by the square root of size: large tensors matter most, and small ones fill gaps.
-std::vector<TensorId> make_lottery(const Problem& problem) {
-  double total = 0;
-  for (const Problem::Tensor& tensor : problem.tensors) total += std::sqrt(tensor.bytes);
-  std::vector<TensorId> lottery;
-  double owed = 0;
-  for (TensorId id = 0; id < problem.tensor_count() && total > 0; ++id) {
-    owed += std::sqrt(problem.tensors[id].bytes) / total * 4 * problem.tensor_count();
-    for (; owed >= 1; owed -= 1) lottery.push_back(id);
+constexpr int most_draws = 16;
+
+// An input of the run, or any tensor if it has none.
+TensorId draw_input(Walk& walk, RunId run) {
+  const std::vector<Input>& inputs = walk.timeline.problem().ops[walk.timeline.op(run)].inputs;
+  return inputs.empty() ? walk.lottery.draw(walk.random) : walk.random.pick(inputs).tensor;
+}
+
+TensorId draw_cheap(Walk& walk, double dearest) {
+  TensorId tensor = walk.lottery.draw(walk.random);
+  for (int draw = 0; draw < 8 && walk.rates[tensor] > dearest; ++draw) {
+    tensor = walk.lottery.draw(walk.random);
   }
-  return lottery;
+  return tensor;
+}
+
+std::optional<Idle> draw_until_idle(Timeline& timeline, Place place, const auto& draw) {
+  for (int attempt = 0; attempt < most_draws; ++attempt) {
+    timeline.add_work(2);
+    if (const std::optional<Idle> idle = idle_at(timeline, draw(), place)) return idle;
+  }
+  return std::nullopt;
 }
 
 bool is_unread(const Timeline& timeline, RunId run) {
@@ -32,7 +42,7 @@ Walk::Walk(const Problem& problem, std::span<const OpId> steps, const Objective&
     : timeline(problem, steps),
       objective(start),
       random(seed),
-      tensor_lottery(make_lottery(problem)),
+      lottery(problem),
       rates(problem.tensors.size()) {}
 
 Place end_of(const Timeline& timeline, const Idle& idle) {
@@ -69,25 +79,21 @@ std::optional<Idle> idle_at(const Timeline& timeline, TensorId tensor, Place pla
 
 std::optional<Idle> find_idle(Walk& walk, Place place, double dearest) {
   Timeline& timeline = walk.timeline;
-  if (walk.tensor_lottery.empty()) return std::nullopt;
-  const bool near_edit = walk.last_edit && walk.random.chance(0.5);
-  const bool nearby = near_edit || walk.random.chance(0.3);
-  for (int attempt = 0; attempt < 16; ++attempt) {
-    timeline.add_work(1);
-    TensorId tensor = walk.random.pick(walk.tensor_lottery);
-    for (int draw = 0; draw < 8 && !nearby && walk.rates[tensor] > dearest; ++draw) {
-      tensor = walk.random.pick(walk.tensor_lottery);
-    }
-    if (nearby) {
-      const RunId reader = near_edit
-                               ? timeline.run_near(*walk.last_edit, walk.random.signed_scale(32))
-                               : timeline.run_near(place, walk.random.scale(256));
-      const std::vector<Input>& inputs = timeline.problem().ops[timeline.op(reader)].inputs;
-      if (!inputs.empty()) tensor = walk.random.pick(inputs).tensor;
-    }
-    if (const std::optional<Idle> idle = idle_at(timeline, tensor, place)) return idle;
+  Random& random = walk.random;
+  if (walk.lottery.empty()) return std::nullopt;
+  const auto find = [&](const auto& draw) { return draw_until_idle(timeline, place, draw); };
+  if (const std::optional<OpId> op = walk.last_op; op && random.chance(0.3)) {
+    return find([&, near = *op] { return walk.lottery.draw_near(near, random); });
   }
-  return std::nullopt;
+  if (const std::optional<Place> edit = walk.last_edit; edit && random.chance(0.5)) {
+    return find([&, near = *edit] {
+      return draw_input(walk, timeline.run_near(near, random.signed_scale(32)));
+    });
+  }
+  if (random.chance(0.3)) {
+    return find([&] { return draw_input(walk, timeline.run_near(place, random.scale(256))); });
+  }
+  return find([&] { return draw_cheap(walk, dearest); });
 }
 
 void suspect_sources(Walk& walk, RunId run) {

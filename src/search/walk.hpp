@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "search/lottery.hpp"
 #include "search/objective.hpp"
 #include "search/random.hpp"
 #include "search/timeline.hpp"
@@ -51,10 +52,12 @@ struct Walk {
   Timeline timeline;
   Objective objective;
   Random random;
-  std::vector<TensorId> tensor_lottery;  // larger tensors hold more tickets
+  Lottery lottery;
   std::vector<double> rates;  // for each tensor: what freeing a byte of it cost when last tried
 
-  std::optional<Place> last_edit;  // within a move of several edits
+  // Within a move of several edits.
+  std::optional<Place> last_edit;
+  std::optional<OpId> last_op;  // that was repeated or forgotten
 
   // Scratch space, so that moves do not allocate.
   Marks marked_ops;

@@ -55,6 +55,38 @@ TEST(Timeline, AgreesWithTheSimulatorAfterEveryMoveAndUndo) {
   EXPECT_GT(with_repeats, 5000);
 }
 
+TEST(Objective, TheSoftPenaltyRewardsRoomToSpareWhereMemoryWasShort) {
+  const Graph graph = chain_graph(10);
+  const Problem problem = make_problem(graph);
+  Timeline timeline(problem, plain_steps(graph));
+  const Bytes peak = simulate_plain(graph).peak_bytes;
+  Objective objective(peak - 500, 1);
+  objective.set_softness(1000);
+  Score score;
+  objective.evaluate(timeline, score);
+  EXPECT_GT(score.penalty, 0);
+  EXPECT_DOUBLE_EQ(objective.relief(score, 0, PeakTree::max_regions, 500), score.penalty);
+  objective.adapt(score);
+
+  objective.set_target(peak);
+  objective.evaluate(timeline, score);
+  EXPECT_GT(objective.relief(score, 0, PeakTree::max_regions, 1), 0);
+  objective.set_softness(0);
+  objective.evaluate(timeline, score);
+  EXPECT_EQ(score.penalty, 0);
+}
+
+TEST(Lottery, DrawsNearAnyOpOnlyTensorsThatTakeRoom) {
+  const Problem problem = make_problem(chain_graph(1000));
+  const Lottery lottery(problem);
+  Random random(0);
+  for (OpId op = 0; op < problem.op_count(); ++op) {
+    const Problem::Tensor& tensor = problem.tensors[lottery.draw_near(op, random)];
+    ASSERT_GT(tensor.bytes, 0);
+    ASSERT_LT(std::abs(tensor.producer - op), 150);
+  }
+}
+
 TEST(Seeds, AreValidOnAnyGraph) {
   int cuts = 0;
   for (int seed = 0; seed < 400; ++seed) {
@@ -74,6 +106,23 @@ TEST(Seeds, AreValidOnAnyGraph) {
     }
   }
   EXPECT_GT(cuts, 100);
+}
+
+TEST(Bound, DropsOnlyAsManyEqualTensorsAsTheBudgetNeeds) {
+  // Ten ops each make 100 bytes. The pivot waits for them, and the last op reads them all.
+  const OpId pivot = 10;
+  std::vector<Op> ops(pivot + 2);
+  for (OpId op = 0; op <= pivot; ++op) {
+    ops[op].outputs = {op};
+    ops.back().inputs.push_back(op);
+    if (op < pivot) ops[pivot].after.push_back(op);
+  }
+  const Problem problem = make_problem(make_graph(std::vector<Bytes>(pivot + 1, 100), ops));
+  const std::vector<Cut> cuts = bound_at(problem, pivot, 750, [] { return false; }).cuts;
+  ASSERT_EQ(cuts.size(), 2);
+  EXPECT_EQ(cuts[0].peak_bytes, 800);
+  EXPECT_EQ(cuts[1].peak_bytes, 700);
+  EXPECT_EQ(std::ranges::count(cuts[1].runs_again, true), 4);
 }
 
 TEST(Bound, IsNeverAboveTheOptimum) {
