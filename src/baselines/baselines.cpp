@@ -51,6 +51,7 @@ Cuts spaced_evenly(const Cuts& candidates, double segments) {
 // For each op, the bytes that it and those before it make.
 std::vector<Bytes> bytes_made(const Subject& subject) {
   std::vector<Bytes> made;
+  made.reserve(subject.forward.end);
   Bytes total = 0;
   for (OpId op = 0; op < subject.forward.end; ++op) {
     made.push_back(total += subject.problem.ops[op].output_bytes);

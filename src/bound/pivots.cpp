@@ -89,6 +89,7 @@ std::vector<OpId> choose_pivots(const Problem& problem, Bytes budget, int count,
   };
   const std::vector<Bytes> held = held_across(problem);
   std::vector<Ranked> ranked;
+  ranked.reserve(problem.ops.size());
   for (OpId op = 0; op < problem.op_count(); ++op) ranked.push_back(rank(op, held[op]));
   const std::vector<OpId> shortlist = tightest(std::move(ranked), shortlist_size);
 
