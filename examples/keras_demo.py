@@ -7,6 +7,7 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
@@ -47,13 +48,14 @@ def make_model(image_shape: tuple[int, ...], blocks: int) -> keras.Model:
         x = layers.Conv2D(filters, 3, strides, padding="same", use_bias=False)(x)
         return layers.ReLU()(layers.BatchNormalization(momentum=0.8)(x))
 
+    keras.backend.clear_session()  # so that the layers are numbered from the start
     keras.utils.set_random_seed(0)
     images = keras.Input(image_shape)
     x = convolve(images, 16)
     for _ in range(blocks):
         x = x + convolve(convolve(x, 16), 16)
     x = layers.Flatten()(convolve(convolve(x, 32, strides=2), 32, strides=2))
-    return keras.Model(images, layers.Dense(10)(layers.Dropout(0.2)(x)))
+    return keras.Model(images, layers.Dense(10)(layers.Dropout(0.2)(x)), name="residual_network")
 
 
 def plain_step(model: keras.Model, optimizer: keras.Optimizer) -> TrainStep:
@@ -112,6 +114,18 @@ def train(name: str, data: tuple[Images, Images], options: argparse.Namespace) -
     )
 
 
+def write_report(data: Images, options: argparse.Namespace) -> None:
+    images, labels = (each[:BATCH_SIZE] for each in data)
+    model = make_model(images.shape[1:], options.blocks)
+    profile = remate.tensorflow.profile(
+        model, LOSS, images, labels, optimizer="adam", budget=options.budget
+    )
+    options.report.parent.mkdir(parents=True, exist_ok=True)
+    profile.plan.report(options.report, time_limit=2)
+    profile.plan.plot(options.report.with_suffix(".svg"))
+    print(f"\nWhere the memory and the time go: {options.report.resolve().as_uri()}")
+
+
 def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--budget", default="40%", help="such as 60MiB, 40%% or min")
@@ -122,6 +136,9 @@ def main(arguments: list[str] | None = None) -> int:
         choices=("digits", "mnist", "cifar10"),
         default="digits",
         help="Keras downloads mnist and cifar10",
+    )
+    parser.add_argument(
+        "--report", type=Path, default=Path("build/report.html"), help="the page to write"
     )
     options = parser.parse_args(arguments)
 
@@ -148,6 +165,7 @@ def main(arguments: list[str] | None = None) -> int:
         f"{budgeted.step_seconds / plain.step_seconds:.2f} times the step time; "
         f"weights {'identical, bit for bit' if identical else 'DIFFER'}"
     )
+    write_report(data[0], options)
     return 0 if identical else 1
 
 

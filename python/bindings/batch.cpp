@@ -14,6 +14,7 @@ void bind_batch(nb::module_& module) {
       .def_ro("batch", &BatchLimit::batch)
       .def_ro("plain_batch", &BatchLimit::plain_batch)
       .def_ro("overhead", &BatchLimit::overhead);
+  module.def("resize_probed", &resize_probed, "probed"_a, "before"_a, "after"_a, "factor"_a);
   module.def(
       "largest_batch",
       [](std::map<BatchSize, Graph> graphs, Bytes set_aside, Bytes budget,

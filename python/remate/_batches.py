@@ -7,6 +7,10 @@ from remate import _core
 # Three, so that a size that is quadratic in the batch shows. A batch of one has other views.
 _TRIAL_SIZES = (2, 4, 8)
 _SMALL_TRIAL_SIZES = (2, 3, 4)
+_MOST_PROBING_SECONDS = 15
+
+CaptureAt = Callable[[int, bool], _core.Graph]
+"""Takes a batch size, and whether to probe."""
 
 
 class LargestBatch(int):
@@ -35,12 +39,26 @@ def _budget_bytes(budget: int | float | str, usable_bytes: Callable[[], int]) ->
         ) from None
 
 
+def _probe_all(capture_at: CaptureAt, first: int, *others: int) -> dict[int, _core.Graph]:
+    """A heavy model is probed at the first size only."""
+    probed = capture_at(first, True)
+    seconds_a_sample = 2 * _core.plan(probed, "100%").cost / first  # a probe runs its op twice
+    if seconds_a_sample * sum(others) <= _MOST_PROBING_SECONDS:
+        return {first: probed} | {size: capture_at(size, True) for size in others}
+    unprobed = capture_at(first, False)
+    return {first: probed} | {
+        size: _core.resize_probed(probed, unprobed, capture_at(size, False), size / first)
+        for size in others
+    }
+
+
 def find_largest(
-    capture_at: Callable[[int], _core.Graph],
+    capture_at: CaptureAt,
     shapes: Sequence[Sequence[int]],
     budget: int | float | str,
     usable_bytes: Callable[[], int],
     max_overhead: float | None,
+    probe: bool,
     time_limit: float | None,
     seed: int,
     set_aside: int = 0,
@@ -56,7 +74,11 @@ def find_largest(
         raise ValueError(f"max_overhead must be None, zero or more, not {max_overhead}")
     limit = _budget_bytes(budget, usable_bytes)
     sizes = _TRIAL_SIZES if given >= _TRIAL_SIZES[-1] else _SMALL_TRIAL_SIZES
-    graphs = {size: capture_at(size) for size in sizes}
+    graphs = (
+        _probe_all(capture_at, *sizes)
+        if probe
+        else {size: capture_at(size, False) for size in sizes}
+    )
     found = _core.largest_batch(graphs, set_aside, limit, max_overhead, time_limit, seed)
     result = LargestBatch(found.batch)
     result.plain, result.overhead = found.plain_batch, found.overhead

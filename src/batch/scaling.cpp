@@ -55,6 +55,11 @@ void check_alike(const Capture& one, const Capture& other) {
       one.first, quote(ops[std::ranges::find(found, nullptr) - found.begin()].name), other.first));
 }
 
+template <typename Predicate>
+bool touches(const Op& op, const Predicate& is_chosen) {
+  return std::ranges::any_of(op.inputs, is_chosen) || std::ranges::any_of(op.outputs, is_chosen);
+}
+
 // What is made from the batch. If the graph does not name its batch, all that is made.
 std::vector<bool> follows_from_batch(const Graph& graph) {
   std::vector<bool> follows(graph.tensors.size());
@@ -177,11 +182,34 @@ Graph BatchScaling::at(BatchSize batch) const {
   for (std::size_t id = 0; id < workspaces_.size(); ++id) {
     Op& op = graph.ops[id];
     grow(op.workspace, workspaces_[id]);
-    if (std::ranges::any_of(op.inputs, grows) || std::ranges::any_of(op.outputs, grows)) {
+    if (touches(op, grows)) {
       op.cost = std::min(max_op_cost, op.cost * batch / batch_);
     }
   }
   return graph;
+}
+
+Graph resize_probed(Graph probed, const Graph& before, const Graph& after, double factor) {
+  const auto from = counterparts(probed.tensors, before.tensors, &Tensor::bytes);
+  const auto to = counterparts(probed.tensors, after.tensors, &Tensor::bytes);
+  const std::vector<OpId> producer = producers(probed);
+  std::vector<bool> grows(probed.tensors.size());
+  for (std::size_t id = 0; id < grows.size(); ++id) {
+    Bytes& bytes = probed.tensors[id].bytes;
+    const Bytes was = bytes;
+    if (from[id] != nullptr && to[id] != nullptr && from[id]->bytes > 0) {
+      bytes = std::llround(static_cast<long double>(was) * to[id]->bytes / from[id]->bytes);
+    } else if (producer[id] != no_op) {
+      bytes = std::llround(was * factor);
+    }
+    grows[id] = bytes > was;
+  }
+  for (Op& op : probed.ops) {
+    if (!touches(op, [&](TensorId id) { return grows[id]; })) continue;
+    op.workspace = std::llround(op.workspace * factor);
+    op.cost *= factor;
+  }
+  return probed;
 }
 
 }  // namespace remate

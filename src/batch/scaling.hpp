@@ -40,4 +40,8 @@ class BatchScaling {
   std::vector<Growth> workspaces_;
 };
 
+// Stands in for probing at `factor` times the batch. Tensors grow as they do from `before` to
+// `after`, unprobed captures at the two sizes. Workspace is taken as proportional, which errs high.
+Graph resize_probed(Graph probed, const Graph& before, const Graph& after, double factor);
+
 }  // namespace remate

@@ -52,19 +52,23 @@ json parse_json(std::string_view text) {
   try {
     return json::parse(text);
   } catch (const json::exception& error) {
-    // Drop the library's error code, and its echo of the input, which may be long or not UTF-8.
-    std::string_view reason = error.what();
-    reason.remove_prefix(reason.find("] ") + 2);
-    const auto* syntax = dynamic_cast<const json::parse_error*>(&error);
-    const std::size_t at = syntax == nullptr ? text.size() : syntax->byte - 1;
-    throw InputError(
-        fmt::format("not valid JSON: {}{}",
-                    printable(reason.substr(0, reason.find("; last read")).substr(0, 200)),
-                    explain_fault(text.substr(std::min(at, text.size())))));
+    throw_syntax_error(text, error);
   }
 }
 
 }  // namespace
+
+void throw_syntax_error(std::string_view text, const json::exception& error) {
+  // Drop the library's error code, and its echo of the input, which may be long or not UTF-8.
+  std::string_view reason = error.what();
+  reason.remove_prefix(reason.find("] ") + 2);
+  const auto* syntax = dynamic_cast<const json::parse_error*>(&error);
+  const std::size_t at = syntax == nullptr ? text.size() : syntax->byte - 1;
+  throw InputError(
+      fmt::format("not valid JSON: {}{}",
+                  printable(reason.substr(0, reason.find("; last read")).substr(0, 200)),
+                  explain_fault(text.substr(std::min(at, text.size())))));
+}
 
 json parse_document(std::string_view text, std::string_view format) {
   json document = parse_json(text);

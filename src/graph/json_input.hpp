@@ -13,6 +13,9 @@ namespace remate {
 // Parses a Remate file and checks its "format", "version" and "requires" keys.
 nlohmann::json parse_document(std::string_view text, std::string_view format);
 
+// Throws an InputError that says where the parser stopped, and why.
+[[noreturn]] void throw_syntax_error(std::string_view text, const nlohmann::json::exception& error);
+
 // A value and the way to it. It must not outlive the field that it came from.
 class JsonField {
  public:

@@ -5,8 +5,11 @@
 #include <array>
 #include <map>
 #include <nlohmann/json.hpp>
+#include <tuple>
 
+#include "graph/json_input.hpp"
 #include "graph/limits.hpp"
+#include "graph/text.hpp"
 #include "remate/errors.hpp"
 #include "trace/reader.hpp"
 
@@ -29,7 +32,9 @@ double time_of(const json& event, const char* key) {
   if (found != event.end() && found->is_number()) {
     if (const double time = *found; std::abs(time) < latest_microsecond) return time;
   }
-  throw InputError(fmt::format("a trace event has no valid '{}'", key));
+  throw InputError(
+      fmt::format("event {} has no valid '{}': expected a number of microseconds, found {}",
+                  quote(text_of(event, "name")), key, quote(text_of(event, key))));
 }
 
 bool is_op(const json& event) {
@@ -100,8 +105,10 @@ std::vector<TimedEvent> read_chrome_trace(std::string_view text) {
     collector.add(value);
     return false;
   };
-  if (json::parse(text, take_event, /*allow_exceptions=*/false).is_discarded()) {
-    throw InputError("the trace is not valid JSON: it may be truncated");
+  try {
+    std::ignore = json::parse(text, take_event);
+  } catch (const json::exception& error) {
+    throw_syntax_error(text, error);
   }
   return collector.take();
 }

@@ -73,6 +73,17 @@ TEST(BatchScaling, MatchesConstantsThatComeInAnotherOrder) {
   EXPECT_EQ(scaling.at(100).tensors, graph_at(100).tensors);
 }
 
+TEST(BatchScaling, AProbedGraphGrowsAsUnprobedOnesDo) {
+  const auto graph_at = [](BatchSize batch, Bytes per_sample, Bytes fixed) {
+    return make_graph({64, 40 * batch, 4 * batch * batch},
+                      {{.inputs = {0}, .outputs = {1}, .workspace = per_sample * batch},
+                       {.inputs = {1}, .outputs = {2}},
+                       {.inputs = {0}, .workspace = fixed}});
+  };
+  const Graph grown = resize_probed(graph_at(2, 7, 100), graph_at(2, 0, 0), graph_at(6, 0, 0), 3);
+  EXPECT_EQ(fingerprint(grown), fingerprint(graph_at(6, 7, 100)));
+}
+
 TEST(LargestBatch, KeepsTheBudgetAndTheOverheadLimit) {
   // Plainly 14 tensors are alive, and at the least 4. At first, each one saved costs a run in 24.
   const BatchScaling scaling = chain_scaling();

@@ -88,7 +88,7 @@ def test_tensorflow_profile():
         ('{"traceEvents": []}', "no timed ops"),
         ('{"traceEvents": [{"ph": "X", "ts": 1}]}', "no valid 'dur'"),
         ('{"traceEvents": [{"ph": "X", "ts": "soon", "dur": 1}]}', "no valid 'ts'"),
-        ('{"traceEvents": [{"ph": "X", "ts": 1', "truncated"),
+        ('{"traceEvents": [{"ph": "X", "ts": 1', "not valid JSON: parse error at line 1"),
         ("[" * 1000, "nested"),
     ],
     ids=range(5),

@@ -129,13 +129,14 @@ def test_bad_arguments_name_the_fault():
         step(x, y)
 
 
-def test_demo_trains_through_a_keras_loader(monkeypatch, capsys):
+def test_demo_trains_through_a_keras_loader(monkeypatch, capsys, tmp_path):
     path = Path(__file__).parents[2] / "examples" / "keras_demo.py"
     spec = importlib.util.spec_from_file_location("keras_demo", path)
     demo = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(demo)
     images = integers(70, 28, 28, below=256).astype("uint8"), integers(70).astype("uint8")
     monkeypatch.setattr(keras.datasets.mnist, "load_data", lambda: (images, images))
+    monkeypatch.chdir(tmp_path)
     try:
         assert (
             demo.main(["--dataset", "mnist", "--steps", "2", "--blocks", "1", "--budget=70%"]) == 0
@@ -143,3 +144,4 @@ def test_demo_trains_through_a_keras_loader(monkeypatch, capsys):
     finally:
         tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": False})
     assert "identical, bit for bit" in capsys.readouterr().out
+    assert "measured peak" in Path("build/report.html").read_text()

@@ -115,7 +115,8 @@ def test_inspect_reads_pytorchs_trace_and_a_profiles(tmp_path):
     assert inspect()["total_seconds"] == pytest.approx(found.seconds, rel=0.01)
 
 
-def test_the_largest_batch_trains_and_a_larger_one_does_not():
+def test_the_largest_batch_trains_and_a_larger_one_does_not(monkeypatch):
+    monkeypatch.setattr("remate._batches._MOST_PROBING_SECONDS", 0)  # as for a heavy model
     model = nn.Sequential(nn.Linear(16, 64), tower(3), nn.Linear(64, 10))
     x, y, budget = torch.randn(5, 16), labels(5), 3_000_000
     largest = max_batch_size(model, cross_entropy, x, y, budget=budget, max_overhead=None)

@@ -3,6 +3,7 @@
 import bisect
 import functools
 import itertools
+import timeit
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ import tensorflow as tf
 from remate import _core
 from remate._batches import batch_size_of
 from remate._profiling import check_counts
-from remate.tensorflow import _private, _recorder
+from remate.tensorflow import _device, _private, _recorder
 from remate.tensorflow._planned import PlannedFunction, Subject, make_planner
 from remate.tensorflow._state import PreparedCall, as_tensors, refuse_strategy
 from remate.tensorflow._step import Step, _make_batch
@@ -39,28 +40,44 @@ def _boundaries(
     return list(itertools.accumulate(times, max))
 
 
-def _record_run(
-    run: Callable[[], object], names: Sequence[str], *, allocations: bool
-) -> tuple[_recorder.Recording, list[int]]:
-    with _recorder.record(ops=True, allocations=allocations) as pieces, _recorder.span("run"):
-        run()
-        tf.test.experimental.sync_devices()
+def _record_runs(
+    run: Callable[[], object], names: Sequence[str], count: int, *, allocations: bool
+) -> tuple[_recorder.Recording, list[list[int]]]:
+    """The recording, and each run's boundaries. Allocations happen on the host's clock."""
+    with _recorder.record(ops=True, allocations=allocations) as pieces:
+        for _ in range(count):
+            with _recorder.span("run"):
+                run()
     (recording,) = pieces
-    whole = next(span for span in recording.spans if span.name == "remate_run")
-    spans = [span for span in recording.spans if span.on_gpu and not allocations] or [
-        span for span in recording.spans if not span.on_gpu
+    on_gpu = _device.on_gpu() and not allocations
+    spans = [span for span in recording.spans if span.on_gpu == on_gpu]
+    return recording, [
+        _boundaries(
+            [each for each in spans if whole.start <= each.start <= whole.end], names, whole
+        )
+        for whole in recording.spans
+        if whole.name == "remate_run"
     ]
-    return recording, _boundaries(spans, names, whole)
 
 
-def _seconds_by_op(run: Callable[[], object], names: Sequence[str]) -> list[float]:
-    times = _record_run(run, names, allocations=False)[1]
-    return [(end - start) * 1e-12 for start, end in itertools.pairwise(times)]
+def _seconds_by_op(
+    run: Callable[[], object], names: Sequence[str], steps: int
+) -> list[list[float]]:
+    """The profiler slows a step, so it only says how to share out steps timed without it."""
+    totals = [timeit.timeit(run, number=1) for _ in range(steps)]
+    recorded = _record_runs(run, names, steps, allocations=False)[1]
+    return [
+        [
+            total * (end - start) / max(1, times[-1] - times[0])
+            for start, end in itertools.pairwise(times)
+        ]
+        for total, times in zip(totals, recorded, strict=True)
+    ]
 
 
 def _bytes_by_op(run: Callable[[], object], names: Sequence[str]) -> list[int]:
     """The allocator's highest level during each op, above that before the run."""
-    recording, times = _record_run(run, names, allocations=True)
+    recording, (times,) = _record_runs(run, names, 1, allocations=True)
     levels = [0, *_core.replay_allocations(recording.events).levels]
     cuts = [bisect.bisect_left(recording.times, time) for time in times]
     return [max(levels[first : last + 1]) for first, last in itertools.pairwise(cuts)]
@@ -114,11 +131,15 @@ def profile(
     names = call.variant.function.step_names
     if not names:
         raise ValueError("there is nothing to profile: no op ran")
-    run = functools.partial(function, *args, **kwargs)
+
+    def run() -> None:
+        function(*args, **kwargs)
+        tf.test.experimental.sync_devices()
+
     with call.preserved():
         for _ in range(1 + warmup):
             run()
-        runs = [_seconds_by_op(run, names) for _ in range(steps)]
+        runs = _seconds_by_op(run, names, steps)
         held = call.held_bytes()
         memory = [max(0, held + added) for added in _bytes_by_op(run, names)]
     batch_size = batch_size_of(tensor.shape for tensor in call.tensors)

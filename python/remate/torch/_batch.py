@@ -25,6 +25,7 @@ def max_batch_size(
     budget: int | float | str = "auto",
     max_overhead: float | None = 0.33,
     optimizer: Optimizer | str = "AdamW",
+    probe: bool = True,
     time_limit: float | None = 20,
     seed: int = 0,
     **kwargs: Any,
@@ -34,6 +35,7 @@ def max_batch_size(
     The expected slowdown is at most `max_overhead`, unless that is None. The batch given is only
     an example: single ops run at batches of up to 8, and the rest is extrapolated. `optimizer` is
     the object or its name, and `time_limit` is for the search.
+    With `probe=False` no op runs: costs are estimated, and workspace is left out.
     """
     _check_arguments(model, loss)
     stepping = _optimizer.given_or_named(optimizer, model)
@@ -41,11 +43,11 @@ def max_batch_size(
     held = [*_state.named_tensors(model, stepping).values(), *batch]
     device = _device.training_device(held)
 
-    def capture_at(size: int) -> _core.Graph:
+    def capture_at(size: int, probe: bool) -> _core.Graph:
         listed, named = _private.tree_map_only(
             torch.Tensor, lambda tensor: _resized(tensor, size), (args, kwargs)
         )
-        return capture(model, loss, *listed, optimizer=stepping, probe=True, **named)
+        return capture(model, loss, *listed, optimizer=stepping, probe=probe, **named)
 
     def usable_bytes() -> int:
         return _device.free_bytes(device) + distinct_bytes(held)
@@ -53,5 +55,5 @@ def max_batch_size(
     shapes = [tensor.shape for tensor in batch]
     set_aside = _device.overhead_bytes(device)
     return find_largest(
-        capture_at, shapes, budget, usable_bytes, max_overhead, time_limit, seed, set_aside
+        capture_at, shapes, budget, usable_bytes, max_overhead, probe, time_limit, seed, set_aside
     )
