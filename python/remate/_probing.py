@@ -1,7 +1,15 @@
 """What both front ends learn by running one op alone."""
 
+import json
+import os
 import warnings
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
+
+from remate import _core
+
+_KERNEL_VARIABLES = ("ATEN_", "CUBLAS", "CUDNN", "DNNL_", "MKL_", "OMP_NUM", "ONEDNN_", "TF_")
 
 
 @dataclass(frozen=True)
@@ -12,6 +20,22 @@ class Probe:
     """Positions of the inputs that the kernel writes its output over, if nothing holds them."""
     is_view: bool = False
     """The output turned out to be the first input's storage."""
+
+
+def _cache_key(setting: object, keys: Sequence[str]) -> str:
+    # These choose the kernels of the libraries under both frameworks.
+    chosen = sorted(item for item in os.environ.items() if item[0].startswith(_KERNEL_VARIABLES))
+    return "\n".join(["probes", repr((setting, chosen)), *keys])
+
+
+def recall(setting: object, keys: Sequence[str]) -> dict[str, Any]:
+    """What an earlier run found for these very ops. `setting` is all else that it depends on."""
+    findings: dict[str, Any] = json.loads(_core.read_cache(_cache_key(setting, keys)) or "{}")
+    return findings
+
+
+def remember(setting: object, keys: Sequence[str], findings: Mapping[str, Any]) -> None:
+    _core.write_cache(_cache_key(setting, keys), json.dumps(findings))
 
 
 def assume_probe(name: str, touched_bytes: int, reason: object) -> Probe:

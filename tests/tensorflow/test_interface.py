@@ -15,6 +15,7 @@ import remate.tensorflow
 from keras_checks import CROSS_ENTROPY, Trainee, size_of
 from keras_models import floats, integers, perceptron
 from remate.tensorflow import _private, capture, compile_step, measure
+from remate.tensorflow._probe import Prober
 
 
 @pytest.mark.kernels
@@ -145,3 +146,16 @@ def test_demo_trains_through_a_keras_loader(monkeypatch, capsys, tmp_path):
         tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": False})
     assert "identical, bit for bit" in capsys.readouterr().out
     assert "measured peak" in Path("build/report.html").read_text()
+
+
+def test_a_second_run_takes_its_probes_and_plan_from_the_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("REMATE_CACHE_DIR", str(tmp_path))
+    trainee = Trainee(*perceptron())
+    first = trainee.compile("70%")
+    first(trainee.x, trainee.y)
+    entries = sorted(tmp_path.iterdir())
+    monkeypatch.delattr(Prober, "_measure_distinct")
+    second = trainee.compile("70%")
+    trainee.assert_promises(second, trainee.train_plainly())
+    assert (second.plan.steps, second.plan.cost) == (first.plan.steps, first.plan.cost)
+    assert sorted(tmp_path.iterdir()) == entries

@@ -152,3 +152,13 @@ def test_model_that_computes_its_own_loss():
     losses = [float(step(features=x, target=x)) for _ in range(3)]
     assert was_recomputed(step.plan)
     assert losses[0] > losses[1] > losses[2]
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("window", [2, 16])
+def test_max_pools_whose_choices_wait_for_backward(window):
+    x = images = keras.Input((32, 32, 8))
+    for _ in range(5):
+        x = layers.MaxPooling2D(window, 1, "same")(layers.Dense(8, "tanh")(x))
+    model = keras.Model(images, layers.Dense(CLASSES)(layers.GlobalAveragePooling2D()(x)))
+    Trainee(model, floats(16, 32, 32, 8), integers(16)).check("min")

@@ -11,13 +11,14 @@ from remate.tensorflow._flatten import flatten
 from remate.tensorflow._function import Function, FunctionWriter, LoneOps
 from remate.tensorflow._layers import label_layers
 from remate.tensorflow._nodes import Constants, FlatStep, Value
-from remate.tensorflow._onednn import fuse_biases
+from remate.tensorflow._onednn import fuse_biases, link_pools
 from remate.tensorflow._probe import Prober
 from remate.tensorflow._program import CapturedStep, _phases
 from remate.tensorflow._sizes import Sizer
 
 # For scalars that TensorFlow caches while it traces, and the constants of later batch shapes.
 _BOOKKEEPING_BYTES = 8192
+_BYTES_PER_OP = 16  # the traced graph keeps each shape that it has inferred, as a tensor
 
 
 def _buffers(variables: Iterable[Any]) -> Iterator[tuple[str, Any]]:
@@ -62,7 +63,8 @@ class Captured:
         self._step = step
         parts, self._received = _replicas.split(step, constants)
         for part in parts:
-            part.captured.append(Value(tf.uint8, (_BOOKKEEPING_BYTES,), name="bookkeeping"))
+            size = _BOOKKEEPING_BYTES + _BYTES_PER_OP * len(part.all_nodes())
+            part.captured.append(Value(tf.uint8, (size,), name="bookkeeping"))
             if reserve:
                 part.captured.append(Value(tf.uint8, (reserve // len(parts),), name="reserve"))
         self._parts = [CapturedStep(part, name) for part in parts]
@@ -108,6 +110,7 @@ class Capturer:
         """`tensors` are the real arguments, for probes to borrow."""
         step = flatten(concrete, self.constants, self.sizer)
         fuse_biases(step)
+        link_pools(step)
         if probe:
             self.prober.measure(step.all_nodes(), dict(zip(step.batch, tensors, strict=False)))
         _variables.keep_in_place(step, self.constants)

@@ -1,6 +1,7 @@
 """The device that trains: the first GPU, or the host if there is none."""
 
 import functools
+import os
 
 import tensorflow as tf
 
@@ -15,6 +16,21 @@ def on_gpu() -> bool:
 
 def training_type() -> str:
     return "GPU" if on_gpu() else "CPU"
+
+
+def kernel_setting() -> object:
+    """What chooses an op's kernel, besides its arguments."""
+    gpus = map(tf.config.experimental.get_device_details, tf.config.list_physical_devices("GPU"))
+    threads = tf.config.threading.get_intra_op_parallelism_threads(), len(os.sched_getaffinity(0))
+    return tf.__version__, _private.uses_onednn(), _private.is_deterministic(), threads, list(gpus)
+
+
+def synchronize() -> None:
+    """Wait for this process's GPUs. A call on the CPU has finished when it returns."""
+    for device in tf.config.list_logical_devices("GPU") if on_gpu() else ():
+        if _private.is_local(device.name):
+            with tf.device(device.name):
+                tf.raw_ops.SyncDevice()
 
 
 def free_bytes() -> int:

@@ -18,6 +18,7 @@ try:
     from tensorflow.python.client import device_lib
     from tensorflow.python.eager import context, execute, record
     from tensorflow.python.framework import composite_tensor, op_def_registry, ops
+    from tensorflow.python.framework.config import is_op_determinism_enabled
     from tensorflow.python.ops import control_flow_util_v2, gradients_impl, handle_data_util
     from tensorflow.python.profiler.internal import _pywrap_profiler
     from tensorflow.python.util import _pywrap_util_port
@@ -164,6 +165,15 @@ def is_fitting(model: Any) -> bool:
 
 def reduce_logs(logs: Any, strategy: Any) -> Any:
     return trainer.reduce_per_replica(logs, strategy, reduction="auto")
+
+
+def is_local(device_name: str) -> bool:
+    """Under a multi-worker strategy, TensorFlow lists the other workers' devices too."""
+    return device_name.startswith(context.context().host_address_space())
+
+
+def is_deterministic() -> bool:
+    return bool(is_op_determinism_enabled())
 
 
 def uses_onednn() -> bool:

@@ -1,14 +1,15 @@
 """Measures each distinct op alone: its time, its workspace and the buffers that it reuses."""
 
 import bisect
+import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any
 
 import tensorflow as tf
 
 from remate import _core
-from remate._probing import Probe, assume_probe
+from remate._probing import Probe, assume_probe, recall, remember
 from remate.tensorflow import _device, _recorder
 from remate.tensorflow._function import LoneOps
 from remate.tensorflow._nodes import Node, Value
@@ -34,13 +35,16 @@ def _can_run_alone(node: Node) -> bool:
     return not (node.is_view or node.writes or node.bodies or has_effect or is_opaque)
 
 
-def _key(node: Node) -> tuple[Any, ...]:
-    # Integer constants are axes, shapes and the like, which choose the kernel's path.
-    inputs = [
-        (value.shape, value.exact, id(value.content) if value.dtype.is_integer else None)
-        for value in node.inputs
-    ]
-    return (node.signature(), *inputs)
+def _key(node: Node) -> str:
+    """The same in every process."""
+    inputs = [(value.shape, value.exact, _integers(value)) for value in node.inputs]
+    return repr((node.signature(), *inputs))
+
+
+def _integers(value: Value) -> bytes | None:
+    """Integer constants are axes, shapes and the like, which choose the kernel's path."""
+    is_known = value.content is not None and value.dtype.is_integer
+    return hashlib.sha256(value.content.numpy().tobytes()).digest()[:8] if is_known else None
 
 
 def _candidates(node: Node) -> list[int]:
@@ -70,7 +74,7 @@ class Prober:
 
     def __init__(self, lone_ops: LoneOps) -> None:
         self._lone_ops = lone_ops
-        self._probes: dict[tuple[Any, ...], Probe] = {}
+        self._probes: dict[str, Probe] = {}
 
     def measure(self, nodes: list[Node], batch: Mapping[Value, Any]) -> None:
         """Give each node its probe. `batch` holds real tensors to borrow, if there are any."""
@@ -78,15 +82,24 @@ class Prober:
         # The first of equal nodes is the one on the first device.
         new = {key: node for node, key in reversed(keys.items()) if key not in self._probes}
         if new:
-            self._measure_distinct(new, batch)
+            self._complete(new, batch)
         for node, key in keys.items():
             node.probe = self._probes[key]
             if node.probe.is_view:
                 node.outputs[0].view_of = node.inputs[0]
 
-    def _measure_distinct(
-        self, nodes: dict[tuple[Any, ...], Node], batch: Mapping[Value, Any]
-    ) -> None:
+    def _complete(self, nodes: dict[str, Node], batch: Mapping[Value, Any]) -> None:
+        """From the cache, or else by running them."""
+        setting, keys = _device.kernel_setting(), list(nodes)
+        for key, (seconds, workspace, reusable, is_view) in recall(setting, keys).items():
+            self._probes[key] = Probe(seconds, workspace, tuple(reusable), is_view)
+        if missing := {key: node for key, node in nodes.items() if key not in self._probes}:
+            self._measure_distinct(missing, batch)
+            found = {key: self._probes[key] for key in keys}
+            measured = {key: each for key, each in found.items() if each.seconds or each.is_view}
+            remember(setting, keys, {key: astuple(each) for key, each in measured.items()})
+
+    def _measure_distinct(self, nodes: dict[str, Node], batch: Mapping[Value, Any]) -> None:
         free_bytes = _device.free_bytes()
         failures: dict[Node, object] = {}
         with _recorder.record() as pieces:
@@ -138,8 +151,7 @@ class Prober:
             arguments.append(tensor)
         with _recorder.span(f"trial_{label}"):
             outputs = self._lone_ops.run(node, arguments, dying)
-            if _device.on_gpu():
-                tf.test.experimental.sync_devices()
+            _device.synchronize()
         del outputs  # only now, so that the span shows what they hold
 
 

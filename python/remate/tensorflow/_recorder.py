@@ -157,7 +157,7 @@ def measure(function: Callable[[], object]) -> Measurement:
     with record() as pieces:
         start = time.perf_counter()
         function()
-        tf.test.experimental.sync_devices()
+        _device.synchronize()
         seconds = time.perf_counter() - start
     events = [event for piece in pieces for event in piece.events]
     return Measurement(_core.replay_allocations(events).peak_bytes, seconds)

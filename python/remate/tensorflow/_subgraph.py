@@ -19,7 +19,7 @@ from remate.tensorflow._capture import Capturer
 from remate.tensorflow._flatten import CALLS, IDENTITIES, Flattener, in_order
 from remate.tensorflow._function import make_definition
 from remate.tensorflow._nodes import FlatStep, Node, Value
-from remate.tensorflow._onednn import fuse_biases
+from remate.tensorflow._onednn import fuse_biases, pool_choices
 from remate.tensorflow._program import Records
 
 _PLACEHOLDERS = {"Placeholder", "PlaceholderV2", "PlaceholderWithDefault"}
@@ -98,6 +98,7 @@ class Subgraph:
         for gone, host in fuse_biases(step).items():
             (other,), (own,) = self.ops.pop(gone), self.ops[host]
             self.ops[host] = [other, own] if other.type == "Conv2D" else [own, other]
+        self.residents += filter(None, map(pool_choices, self.ops))
         self._measure()
         self._order(needs)
 
