@@ -4,6 +4,8 @@ from collections.abc import Callable
 
 from remate import _core
 
+_NOTABLY_LARGER = 1.1  # or sequences that grow a little would each print a table
+
 
 class Planner:
     def __init__(
@@ -15,6 +17,7 @@ class Planner:
         time_limit: float | None,
         seed: int,
         costs: _core.Profile | None = None,
+        may_print: Callable[[], bool] = lambda: True,
     ) -> None:
         """`baseline` names what the expected slowdown is relative to."""
         if costs is not None and not isinstance(costs, _core.Profile):
@@ -25,7 +28,19 @@ class Planner:
         self._verbose = verbose
         self._time_limit = time_limit
         self._seed = seed
+        self._may_print = may_print
         self._largest_shown = 0
+        self._said: set[str] = set()
+
+    @property
+    def searches(self) -> int:
+        """How many plans were neither plain, nor reused, nor cached."""
+        return self._planner.searches
+
+    def say_once(self, text: str) -> None:
+        if self._verbose and self._may_print() and text not in self._said:
+            self._said.add(text)
+            print(f"Remate: {text}", flush=True)
 
     def plan(
         self, graph: _core.Graph, usable_bytes: Callable[[], int], batch_size: int | None = None
@@ -33,8 +48,17 @@ class Planner:
         if self._costs is not None:
             graph = _core.with_measured_costs(graph, self._costs)
         plan = self._planner.plan(graph, usable_bytes, self._time_limit, self._seed, batch_size)
-        # A smaller last batch is no news.
-        if self._verbose > 1 or (self._verbose and plan.plain_peak_bytes > self._largest_shown):
+        return self._shown(plan)
+
+    def choose(
+        self, graph: _core.Graph, usable_bytes: Callable[[], int], orders: list[list[int]]
+    ) -> _core.Plan:
+        return self._shown(self._planner.choose(graph, usable_bytes, orders))
+
+    def _shown(self, plan: _core.Plan) -> _core.Plan:
+        is_news = plan.plain_peak_bytes > _NOTABLY_LARGER * self._largest_shown
+        if (self._verbose > 1 or (self._verbose and is_news)) and self._may_print():
             print(_core.plan_table(plan, self._baseline), flush=True)
-        self._largest_shown = max(self._largest_shown, plan.plain_peak_bytes)
+        if is_news:
+            self._largest_shown = plan.plain_peak_bytes
         return plan

@@ -142,23 +142,6 @@ def test_seven_billion_parameters_are_planned_on_the_meta_device():
     assert kibibytes * 1024 < 2e9
 
 
-class Branching(nn.Module):
-    def forward(self, x):
-        return x if x.sum() > 0 else -x
-
-
-class Selecting(nn.Module):
-    def forward(self, x):
-        return x + x[x > 0].sum()
-
-
-@pytest.mark.parametrize("layer", [Branching, Selecting])
-def test_code_that_depends_on_data_is_refused(layer):
-    trainee = Trainee(*perceptron(layer()))
-    with pytest.raises(remate.UnsupportedError, match=r"(?i)data"):
-        trainee.budgeted("compile_step", "1GiB")[0](trainee.x, trainee.y)
-
-
 def test_bad_arguments_name_the_fault():
     model, x, y = perceptron()
     optimizer = optim.SGD(model.parameters())

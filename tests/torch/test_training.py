@@ -1,24 +1,16 @@
 """Layers and batches that must train as they do eagerly, through both interfaces."""
 
-import json
-
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 import remate
-from torch_checks import Trainee, check
+from torch_checks import Trainee, check, differences, repeated_kinds
 from torch_models import labels, perceptron, tower
 
-pytestmark = pytest.mark.parametrize("interface", ["limit_memory", "compile_step"])
-
-
-def repeated_kinds(planned, tmp_path):
-    planned.graph.save(tmp_path / "graph.json")
-    ops = json.loads((tmp_path / "graph.json").read_text())["ops"]
-    steps = planned.plan.steps
-    return {ops[index]["kind"] for index in set(steps) if steps.count(index) > 1}
+pytestmark = pytest.mark.parametrize("interface", ["limit_memory", "compile_step", "eager"])
 
 
 class Siblings(nn.Module):
@@ -93,8 +85,49 @@ class Custom(nn.Module):
         return Cube.apply(x)
 
 
+@pytest.mark.filterwarnings("ignore:Remate could not measure CubeBackward")
 def test_custom_function(interface):
     check(interface, perceptron(Custom()))
+
+
+@torch.library.custom_op("remate_tests::soft_sign", mutates_args=())
+def soft_sign(x: torch.Tensor) -> torch.Tensor:
+    return x / (1 + x.abs())
+
+
+soft_sign.register_fake(torch.empty_like)
+soft_sign.register_autograd(
+    lambda ctx, gradient: gradient * (1 - ctx.saved_tensors[0].abs()).square(),
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(output),
+)
+
+
+class Noisy(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.generator = torch.Generator().manual_seed(7)
+
+    def forward(self, x):
+        return soft_sign(x) * torch.rand(x.shape, generator=self.generator)
+
+
+@pytest.mark.filterwarnings("ignore:Remate could not measure Generated")
+def test_custom_op_and_private_generator(interface, tmp_path):
+    planned = check(interface, perceptron(Noisy(), Noisy(), Noisy()), "min")
+    assert "rand" in repeated_kinds(planned, tmp_path)
+
+
+class Checkpointed(nn.Module):
+    def __init__(self, use_reentrant):
+        super().__init__()
+        self.body, self.use_reentrant = nn.Sequential(tower(2), nn.Dropout()), use_reentrant
+
+    def forward(self, x):
+        return checkpoint(self.body, x, use_reentrant=self.use_reentrant)
+
+
+def test_the_models_own_checkpoints_are_replaced(interface):
+    check(interface, perceptron(Checkpointed(True), Checkpointed(False)), "60%")
 
 
 def test_autocast(interface):
@@ -120,8 +153,9 @@ def test_eval_and_a_changed_attribute_are_noticed(interface):
 
 
 def test_smaller_and_larger_batches_stay_within_the_budget(interface):
+    bound = "budget_bytes" if interface == "eager" else "peak_bytes"
     batches = [(torch.randn(size, 16), labels(size)) for size in (1500, 1, 2048, 1500)]
-    planned = check(interface, perceptron(), "4MB", batches=batches)
+    planned = check(interface, perceptron(), "4MB", batches=batches, bound=bound)
     assert planned.plan.budget_bytes == 4_000_000
 
 
@@ -151,6 +185,8 @@ def test_impossible_budget_changes_nothing_and_names_one_that_works(interface):
     random_state = torch.get_rng_state()
     with pytest.raises(remate.BudgetError, match="resident") as caught:
         trainee.budgeted(interface, "1MB")[0](trainee.x, trainee.y)
-    assert torch.equal(torch.get_rng_state(), random_state)
-    torch.testing.assert_close(trainee.model.state_dict(), setup[0].state_dict(), rtol=0, atol=0)
+    if interface != "eager":  # there the first forward pass is how Remate finds out
+        assert torch.equal(torch.get_rng_state(), random_state)
+        assert differences(trainee.model.state_dict(), setup[0].state_dict()) == []
+    assert all(map(torch.equal, trainee.model.parameters(), setup[0].parameters()))
     check(interface, setup, caught.value.smallest_budget)

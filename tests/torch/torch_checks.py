@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import json
 
 import torch
 from torch.nn import functional
@@ -19,6 +20,13 @@ def was_recomputed(plan):
     return len(plan.steps) > len(set(plan.steps))
 
 
+def repeated_kinds(planned, tmp_path):
+    planned.graph.save(tmp_path / "graph.json")
+    ops = json.loads((tmp_path / "graph.json").read_text())["ops"]
+    steps = planned.plan.steps
+    return {ops[index]["kind"] for index in set(steps) if steps.count(index) > 1}
+
+
 def differences(ours, theirs):
     """The names under which two dicts of tensors or None are not the same, bit for bit."""
 
@@ -34,6 +42,14 @@ def differences(ours, theirs):
 
     assert ours.keys() == theirs.keys()
     return [name for name in ours if not same(ours[name], theirs[name])]
+
+
+def limited(interface, model, budget, **options):
+    """The interface "eager" is `limit_memory` as it treats a model that is not one graph."""
+    limit = remate.torch.limit_memory(model, budget, verbose=0, **options)
+    if interface == "eager":
+        limit._compiled = None
+    return limit
 
 
 class Trainee:
@@ -56,10 +72,8 @@ class Trainee:
 
     def budgeted(self, interface, budget, **options):
         """A function of x and y that trains, and the object that has its plan."""
-        if interface == "limit_memory":
-            limit = remate.torch.limit_memory(
-                self.model, budget, optimizer=self.optimizer, verbose=0, **options
-            )
+        if interface != "compile_step":
+            limit = limited(interface, self.model, budget, optimizer=self.optimizer, **options)
             return self.loop_step, limit
         loss = None if self.y is None else functional.cross_entropy
         step = remate.torch.compile_step(
@@ -76,14 +90,15 @@ class Trainee:
         added = remate.torch.measure(lambda: self.losses.append(train(x, y).item())).added_bytes
         return held + added
 
-    def train(self, train, planned=None, batches=None):
+    def train(self, train, planned=None, batches=None, bound="peak_bytes"):
         """Returns each step's measured peak, which must not be over the plan's."""
         torch.manual_seed(1)
         peaks = []
         for x, y in batches or [(self.x, self.y)] * 3:
             peaks.append(self.peak_of(train, x, y))
             if planned:
-                assert peaks[-1] <= planned.plan.peak_bytes <= planned.plan.budget_bytes
+                assert planned.plan.peak_bytes <= planned.plan.budget_bytes
+                assert peaks[-1] <= getattr(planned.plan, bound)
                 assert len(peaks) > 1 or was_recomputed(planned.plan)
         self.random_state = {"cpu": torch.get_rng_state()}
         if next(self.model.parameters()).is_cuda:
@@ -103,11 +118,23 @@ class Trainee:
         assert differences(self.state(), eager.state()) == []
 
 
-def check(interface, setup, budget="75%", *, batches=None, wrap=lambda train, _: train, **options):
-    """Train `setup` eagerly and within the budget. `wrap` changes both loops alike."""
+def check(
+    interface,
+    setup,
+    budget="75%",
+    *,
+    batches=None,
+    wrap=lambda train, _: train,
+    bound="peak_bytes",
+    **options,
+):
+    """Train `setup` eagerly and within the budget. `wrap` changes both loops alike.
+
+    Where the passes of a step have several plans, `bound` is "budget_bytes".
+    """
     eager, ours = Trainee(*setup, **options), Trainee(*setup, **options)
     eager.train(wrap(eager.loop_step, eager), batches=batches)
     train, planned = ours.budgeted(interface, budget)
-    ours.train(wrap(train, ours), planned, batches)
+    ours.train(wrap(train, ours), planned, batches, bound)
     ours.assert_equals(eager)
     return planned

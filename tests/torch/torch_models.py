@@ -93,6 +93,13 @@ def tower(depth=4):
     return nn.Sequential(*(each for _ in range(depth) for each in (nn.Linear(64, 64), nn.Tanh())))
 
 
+class Branch(nn.Module):
+    """Its path depends on data, so a model that has it is not one graph."""
+
+    def forward(self, x):
+        return x.sin() if x.sum().item() > -1e30 else x
+
+
 def perceptron(*middle):
     """Its activations, of 512 KiB each, far outweigh its weights."""
     model = nn.Sequential(nn.Linear(16, 64), tower(), *middle, tower(), nn.Linear(64, CLASSES))

@@ -1,7 +1,6 @@
 """Settles which storages a trace shares with its caller, and how it may change them."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 
@@ -33,7 +32,7 @@ def own_gradients(trace: Trace) -> None:
     for position in order:
         gradient = trace.gradients[position]
         storage = gradient.storage
-        wanted = _dense(trace.inputs[position].layout)
+        wanted = trace.inputs[position].layout.dense()
         is_alone = storage in made_at and read_at.get(storage, -1) <= made_at[storage]
         if not (is_alone and storage not in taken and _fills(gradient, wanted)):
             copy = Node("clone", copy_as, (wanted, gradient), phase=Phase.BACKWARD)
@@ -47,15 +46,8 @@ def own_gradients(trace: Trace) -> None:
     trace.gradients = gradients
 
 
-def _dense(layout: Layout) -> Layout:
-    like = torch.empty_like(replace(layout, device=torch.device("meta")).empty())
-    return replace(layout, strides=like.stride())
-
-
 def _fills(gradient: Value, wanted: Layout) -> bool:
-    strides = zip(wanted.shape, wanted.strides, gradient.layout.strides, strict=True)
-    is_aligned = all(size == 1 or ours == theirs for size, ours, theirs in strides)
-    return is_aligned and gradient.storage.bytes == wanted.bytes
+    return gradient.layout.steps_like(wanted) and gradient.storage.bytes == wanted.bytes
 
 
 def settle_statistics(trace: Trace) -> None:

@@ -38,8 +38,8 @@ def max_batch_size(
     With `probe=False` no op runs: costs are estimated, and workspace is left out.
     """
     _check_arguments(model, loss)
-    stepping = _optimizer.given_or_named(optimizer, model)
-    batch = _state.tensors_in((args, kwargs))
+    stepping = _optimizer.given_or_named(optimizer, model.parameters())
+    batch = _private.tensors_in((args, kwargs))
     held = [*_state.named_tensors(model, stepping).values(), *batch]
     device = _device.training_device(held)
 

@@ -15,6 +15,7 @@ from remate._measurement import Measurement
 from remate.torch import _device, _meter, _optimizer, _private, _state
 from remate.torch._planning import distinct_bytes
 from remate.torch._step import Step, _forward, compile_step
+from remate.torch._update import in_model_order
 
 
 class _Trial:
@@ -49,9 +50,8 @@ class _Trial:
             stepped = [each for each in _optimizer.parameters_of(optimizer) if each.requires_grad]
             loss.backward(inputs=stepped)
             if step._max_grad_norm is not None:
-                # The norm is rounded in the order of its terms, and the model's is the usual one.
-                ordered = dict.fromkeys([*self._model.parameters(), *stepped])
-                torch.nn.utils.clip_grad_norm_(list(ordered), step._max_grad_norm)
+                ordered = in_model_order(stepped, self._model)
+                torch.nn.utils.clip_grad_norm_(ordered, step._max_grad_norm)
             optimizer.step()
         optimizer.zero_grad()
         return loss.detach()
@@ -71,7 +71,7 @@ class _Trial:
 
     def held_bytes(self) -> int:
         state = _state.named_tensors(self._model, self._optimizer)
-        return distinct_bytes(_state.tensors_in((state, self._batch)))
+        return distinct_bytes(_private.tensors_in((state, self._batch)))
 
     def free_bytes(self) -> int:
         return _device.free_bytes(self._device)

@@ -6,6 +6,7 @@ import torch
 
 from remate import _core
 from remate._errors import UnsupportedError
+from remate.torch import _distributed
 
 _BOOKKEEPING_BYTES = 32 * 1024  # generator states and scalars that Dynamo and the optimizer make
 # cuBLAS keeps a workspace of up to 32 MiB for each thread, and backward has a thread of its own.
@@ -26,11 +27,24 @@ def overhead_bytes(device: torch.device) -> int:
 
 def free_bytes(device: torch.device) -> int:
     if device.type != "cuda":
-        return _core.free_host_bytes()
+        return _core.free_host_bytes() // _distributed.ranks_on_this_host()
     free, total = torch.cuda.mem_get_info(device)
     allowed = int(torch.cuda.get_per_process_memory_fraction(device) * total)
     reachable = min(free + torch.cuda.memory_reserved(device), allowed)
     return reachable - torch.cuda.memory_allocated(device)
+
+
+def kernel_setting(device: torch.device) -> str:
+    """What chooses an op's kernel, besides its arguments."""
+    backends = torch.backends
+    parts = [torch.__version__, torch.get_num_threads(), backends.mkldnn.enabled]
+    parts += [torch.are_deterministic_algorithms_enabled(), backends.mkldnn.matmul.fp32_precision]
+    if device.type == "cuda":
+        cudnn = backends.cudnn
+        parts += [torch.cuda.get_device_name(device), backends.cuda.matmul.fp32_precision]
+        parts += [cudnn.version(), cudnn.enabled, cudnn.benchmark, cudnn.deterministic]
+        parts.append(cudnn.conv.fp32_precision)
+    return repr(parts)
 
 
 def generator(device: torch.device) -> torch.Generator:

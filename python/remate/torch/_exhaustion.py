@@ -1,6 +1,7 @@
 """Adds what fills the plan's peak to PyTorch's own out-of-memory error."""
 
-from collections.abc import Generator, Sequence
+import contextlib
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -16,13 +17,19 @@ def _is_exhaustion(error: Exception) -> bool:
     return has_type or any(words in str(error) for words in _HOST_MESSAGES)
 
 
+@contextlib.contextmanager
+def explaining(plan: _core.Plan) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if _is_exhaustion(error):
+            error.args = (f"{error}\n{_core.explain_exhaustion(plan)}",)
+        raise
+
+
 def explained(runner: Runner, plan: _core.Plan) -> Runner:
     def run(residents: Sequence[torch.Tensor]) -> Generator[Any, Any, list[torch.Tensor]]:
-        try:
+        with explaining(plan):
             return (yield from runner(residents))
-        except (RuntimeError, MemoryError) as error:
-            if _is_exhaustion(error):
-                error.args = (f"{error}\n{_core.explain_exhaustion(plan)}",)
-            raise
 
     return run

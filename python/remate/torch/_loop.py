@@ -1,44 +1,57 @@
-"""Arranges a model's trace into one turn of the user's loop: forward, loss, backward, step."""
+"""What the user's training loop holds beside the pass that is being planned."""
 
 import math
-from collections.abc import Sequence
+import weakref
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any, Protocol
 
 import torch
 from torch.optim import Optimizer
 
-from remate._core import Effect, Phase
-from remate._probing import Probe
-from remate.torch import _optimizer
-from remate.torch._nodes import Layout, Node, Trace, Value, untyped_value
-from remate.torch._planning import Outline, distinct_bytes
-from remate.torch._trace import Tangents
+from remate import _core
+from remate._errors import UnsupportedError
+from remate.torch import _distributed, _optimizer, _private
+from remate.torch._nodes import Layout
+from remate.torch._planning import OutlinePlanner
 
-_FEW_OUTPUTS = 4
+FEW_OUTPUTS = 4
+"""A model that returns more returns a cache or hidden states, which the loss does not use."""
+
+
+class AnyPass(Protocol):
+    @property
+    def is_finished(self) -> bool: ...
+
+    def evict(self) -> None: ...
 
 
 @dataclass(frozen=True)
 class Company:
-    """What earlier passes have left in memory."""
+    """What other passes have left in memory."""
 
     has_gradients: bool
     passes: int
     """Those that may still get a backward. Each keeps its batch, outputs and their gradients."""
+    is_second: bool = False
+    """A later pass has had its backward, and autograd may be holding its gradients."""
 
+    @property
+    def keeps_gradients(self) -> bool:
+        """A new gradient stays, unless it is added to an old one at once."""
+        return not self.is_second and (self.passes > 0 or not self.has_gradients)
 
-def guess_tangents(outputs: Sequence[torch.Tensor]) -> Tangents:
-    """Which outputs the loss will use. A wrong guess costs a second plan, on the first backward."""
-    candidates = [at for at, output in enumerate(outputs) if output.requires_grad]
-    scalars = [at for at in candidates if outputs[at].dim() == 0]
-    if scalars:
-        candidates = scalars
-    elif len(candidates) > _FEW_OUTPUTS:  # a cache, or hidden states
-        candidates = [max(candidates, key=lambda at: outputs[at].numel())]
-    return {at: Layout.of(outputs[at].new_empty(outputs[at].shape)) for at in candidates}
+    def covers(self, later: "Company") -> bool:
+        """Whether a plan for this one holds, since gradients have at most been cleared."""
+        return (
+            not later.is_second
+            and later.passes <= self.passes
+            and (self.has_gradients or not later.has_gradients)
+        )
 
 
 @dataclass(frozen=True)
-class _CrossEntropy:
+class CrossEntropy:
     """What that loss takes on the outputs that get a gradient."""
 
     copy_bytes: int
@@ -46,103 +59,120 @@ class _CrossEntropy:
     label_bytes: int
 
     @staticmethod
-    def on(tangents: Sequence[Value]) -> "_CrossEntropy":
+    def on(tangents: Iterable[Layout], reserve: int | None) -> "CrossEntropy":
+        """Nothing, if the user has given a reserve instead."""
         copy_bytes = label_bytes = 0
-        for layout in (value.layout for value in tangents if value.layout.shape):
+        for layout in (each for each in tangents if each.shape and reserve is None):
             count = math.prod(layout.shape)
             classes = layout.shape[1 if len(layout.shape) > 3 else -1]
             copy_bytes += count * max(4, layout.dtype.itemsize)  # autocast computes it in float32
             label_bytes += 8 * count // max(1, classes)
-        return _CrossEntropy(copy_bytes, label_bytes)
+        return CrossEntropy(copy_bytes, label_bytes)
 
 
-def written_inputs(trace: Trace) -> tuple[list[int], list[int]]:
-    """The inputs that the trace changes: those that it also depends on, and running statistics."""
-    nodes = trace.forward + trace.backward
-    written = {value.storage for node in nodes for value in node.writes}
-    advanced = {value for node in nodes for value in node.statistics}
-    return (
-        [at for at, value in enumerate(trace.inputs) if value in written],
-        [at for at, value in enumerate(trace.inputs) if value in advanced],
+@dataclass(frozen=True)
+class Surroundings:
+    held: list[torch.Tensor]
+    """Weights and buffers."""
+    set_aside: dict[str, int]
+    step_workspace: int
+    owned_bytes: int
+    """The optimizer state and gradients that exist now."""
+
+
+def refuse_double_backward() -> None:
+    if torch.is_grad_enabled():
+        raise UnsupportedError("Remate cannot differentiate twice (create_graph=True)")
+
+
+def modified_in_place(tensor: torch.Tensor) -> RuntimeError:
+    return RuntimeError(
+        "a weight, input or output that backward needs was modified by an inplace operation "
+        f"after the forward pass (its shape is {tuple(tensor.shape)})"
     )
 
 
-def _with_deliveries(trace: Trace, order: Sequence[int]) -> list[Node]:
-    """Backward, with each gradient handed over once it and those before it are ready."""
-    ready_at = {}
-    for index, node in enumerate(trace.backward):
-        ready_at.update(dict.fromkeys([*node.outputs, *(v.storage for v in node.writes)], index))
-    nodes: list[Node] = []
-    done = 0
-    for gradient in (trace.gradients[at] for at in order if at in trace.gradients):
-        needed = max(done, ready_at[gradient] + 1, ready_at[gradient.storage] + 1)
-        nodes += trace.backward[done:needed]
-        done = needed
-        # Autograd takes over a gradient without a copy only if nothing else refers to the object.
-        delivery = Node("deliver", torch.Tensor.detach, (gradient,), yields=True)
-        delivery.effect, delivery.phase, delivery.probe = Effect.ORDERED, Phase.BACKWARD, Probe(0)
-        nodes.append(delivery)
-    return nodes + trace.backward[done:]
+def _bytes_of(tensors: Iterable[torch.Tensor]) -> int:
+    return sum(_private.local_part(each).nbytes for each in {id(t): t for t in tensors}.values())
 
 
-def outline_loop(
-    model: torch.nn.Module,
-    trace: Trace,
-    inputs: Sequence[torch.Tensor],
-    *,
-    order: Sequence[int],
-    optimizer: Optimizer,
-    reserve: int | None,
-    company: Company,
-) -> Outline:
-    accumulating = company.has_gradients
-    tangents = list(trace.tangents.values())
-    loss = _CrossEntropy.on(tangents if reserve is None else [])
-    held = [*model.parameters(), *model.buffers(), *_optimizer.parameters_of(optimizer)]
-    written, advanced = (sum(inputs[at].nbytes for at in each) for each in written_inputs(trace))
+class Loop:
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        planner: OutlinePlanner,
+        optimizer: Optimizer | str,
+        reserve: int | None,
+    ) -> None:
+        self.model, self.planner, self.reserve = model, planner, reserve
+        self.latest: tuple[_core.Plan, _core.Graph] | None = None
+        self._optimizer = optimizer
+        self._footprints: dict[Any, _optimizer.Footprint] = {}
+        self._pending: weakref.ref[AnyPass] | None = None
+        self._living: weakref.WeakSet[AnyPass] = weakref.WeakSet()
+        self._bucket_bytes = 0
 
-    # A loop's variables still hold the previous turn's outputs, loss and batch during forward.
-    output_bytes = sum(value.bytes for value in {value.storage for value in trace.outputs})
-    batch_bytes = distinct_bytes([*inputs, *held]) - distinct_bytes(held)
-    previous = untyped_value(output_bytes + loss.copy_bytes + batch_bytes + written)
-    start = Node("previous outputs", None, outputs=[previous], effect=Effect.OUTSIDE)
-    handover = Node("return", None, (previous, trace.outputs), effect=Effect.ORDERED)
-    caller = Node("your loss", None, (trace.outputs,), outputs=tangents, effect=Effect.OUTSIDE)
-    caller.yields = True
-    tangent_bytes = sum(value.bytes for value in tangents)
-    start.probe = handover.probe = Probe(0)
-    caller.probe = Probe(0, max(0, 3 * loss.copy_bytes - tangent_bytes))
+    def _company(self, inputs: Sequence[torch.Tensor], owner: AnyPass | None = None) -> Company:
+        pending = self._pending() if self._pending else None
+        if pending is not None and pending is not owner:
+            pending.evict()  # the budget has room for one pass's activations
+        tensors = (*inputs, *self.model.parameters())
+        has_gradients = any(tensor.is_leaf and tensor.grad is not None for tensor in tensors)
+        count = sum(not other.is_finished for other in self._living if other is not owner)
+        # Rounded up to a power of two, so that a growing number needs few plans.
+        passes = count and 1 << (count - 1).bit_length()
+        return Company(has_gradients, passes, owner is not None and pending is not owner)
 
-    trainable = list({id(each): each for each in held if each.requires_grad}.values())
-    footprint = _optimizer.footprint(optimizer, trainable)
-    # It is never reached: the user's optimizer runs once backward has ended.
-    step = Node("optimizer step", None, effect=Effect.OUTSIDE, phase=Phase.UPDATE)
-    step.probe = Probe(0, footprint.workspace)
+    def begin_pass(self, inputs: Sequence[torch.Tensor]) -> Company:
+        self._bucket_bytes = _distributed.bucket_bytes(self.model)
+        return self._company(inputs)
 
-    # A new gradient stays. One that is added to an old one does not, but the old ones do.
-    kept = {at: value for at, value in trace.gradients.items() if not accumulating}
-    kept.update((at, value) for at, value in trace.gradients.items() if not inputs[at].is_leaf)
-    made_here = {id(inputs[at]) for at in kept}
-    in_model = set(map(id, model.parameters()))
-    others = {id(each): each for each in (*trainable, *(inputs[at] for at in trace.gradients))}
-    gradient_bytes = sum(
-        each.nbytes
-        for key, each in others.items()
-        if key not in made_here and (accumulating or key not in in_model)
-    )
-    state_now = _optimizer.state_bytes_of(optimizer, list(optimizer.state))
-    return Outline(
-        name=type(model).__name__,
-        trace=trace,
-        nodes=[start, *trace.forward, handover, caller, *_with_deliveries(trace, order), step],
-        inputs=inputs,
-        held=held,
-        kept=list(kept.values()),
-        set_aside={
-            "optimizer state": max(state_now, footprint.state_bytes),
-            "earlier gradients": gradient_bytes,
-            "earlier passes": company.passes * (batch_bytes + 2 * output_bytes + written),
-            "reserve": loss.label_bytes if reserve is None else reserve,
-            "buffers for a replay": 2 * written + advanced,
-        },
-    )
+    def add_pass(self, owner: AnyPass) -> None:
+        self._pending = weakref.ref(owner)
+        self._living.add(owner)
+
+    def resume_pass(self, owner: AnyPass, inputs: Sequence[torch.Tensor]) -> Company:
+        """At the start of its backward."""
+        return self._company(inputs, owner)
+
+    def settings(self) -> tuple[Any, ...]:
+        """Changes whenever the surroundings might, for the same company."""
+        given = self._optimizer
+        return given if isinstance(given, str) else _optimizer.settings_of(
+            given
+        ), self._bucket_bytes
+
+    def surroundings(self, company: Company, leaves: Sequence[torch.Tensor]) -> Surroundings:
+        """The plan itself counts the gradients of `leaves`, if the company keeps them."""
+        parameters = _distributed.stored_parameters(self.model)
+        optimizer = None if isinstance(self._optimizer, str) else self._optimizer
+        stepped = [] if optimizer is None else _optimizer.parameters_of(optimizer)
+        weights = list({id(each): each for each in (*parameters, *stepped)}.values())
+        trainable = [each for each in weights if each.requires_grad]
+        key = self.settings(), tuple(map(id, trainable))
+        if key not in self._footprints:
+            sized = _optimizer.given_or_named(self._optimizer, parameters)
+            self._footprints[key] = _optimizer.footprint(sized, trainable)
+        footprint = self._footprints[key]
+
+        # Another module's gradients come in the same backward, and FSDP makes those of its shards.
+        own = set(
+            map(id, leaves if _distributed.has_shards(self.model) else (*parameters, *leaves))
+        )
+        unplanned = _bytes_of(each for each in trainable if id(each) not in own)
+        sets = company.has_gradients + company.is_second
+        whole = _bytes_of((*trainable, *leaves))
+        state_now = _optimizer.state_bytes_of(optimizer, list(optimizer.state)) if optimizer else 0
+        gradients_now = _bytes_of(each.grad for each in weights if each.grad is not None)
+        return Surroundings(
+            held=[*map(_private.local_part, weights), *self.model.buffers()],
+            set_aside={
+                "optimizer state": max(state_now, footprint.state_bytes),
+                "earlier gradients": max(sets * whole, unplanned),
+                "reserve": self.reserve or 0,
+                "DDP's buckets": self._bucket_bytes,
+                "FSDP's gathered shards": _distributed.gathered_bytes(self.model),
+            },
+            step_workspace=footprint.workspace,
+            owned_bytes=state_now + gradients_now,
+        )

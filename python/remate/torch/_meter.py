@@ -4,7 +4,9 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 
@@ -12,6 +14,8 @@ from remate import _core
 from remate._errors import UnsupportedError
 from remate._measurement import Measurement
 from remate.torch import _private
+
+_Result = TypeVar("_Result")
 
 
 class _HostAllocator:
@@ -98,6 +102,19 @@ def meter_for(device: torch.device) -> Meter:
     if device.index is None:
         device = torch.device("cuda", torch.cuda.current_device())
     return _cuda_meters.setdefault(device, Meter(device))
+
+
+def where_readable(device: torch.device, function: Callable[[], _Result]) -> _Result:
+    """Call it on a thread whose allocations a meter can read."""
+    if meter_for(device).can_read_here:
+        return function()
+
+    def below_autograd() -> _Result:
+        with _private.below_autograd():
+            return function()
+
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(below_autograd).result()
 
 
 def synchronize(device: torch.device) -> None:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -23,6 +23,22 @@ class Layout:
     @staticmethod
     def of(tensor: torch.Tensor) -> Layout:
         return Layout(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device)
+
+    @staticmethod
+    def contiguous(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Layout:
+        return Layout(
+            tuple(shape), torch.empty(tuple(shape), device="meta").stride(), dtype, device
+        )
+
+    def dense(self) -> Layout:
+        """Without gaps or overlaps, and in the same order of dimensions."""
+        like = torch.empty_like(replace(self, device=torch.device("meta")).empty())
+        return replace(self, strides=like.stride())
+
+    def steps_like(self, other: Layout) -> bool:
+        """Whether the strides are the same, but for those that step over nothing."""
+        strides = zip(self.shape, self.strides, other.strides, strict=True)
+        return all(size == 1 or ours == theirs for size, ours, theirs in strides)
 
     @property
     def bytes(self) -> int:
@@ -71,6 +87,7 @@ class Node:
     statistics: list[Value] = field(default_factory=list)
     """Running statistics that only its first run advances."""
     effect: Effect = Effect.NONE
+    draws: bool = False
     phase: Phase = Phase.FORWARD
     layer: str = ""
     yields: bool = False

@@ -3,7 +3,7 @@
 import copy
 import weakref
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,9 +42,9 @@ def optimizer_named(name: str, parameters: list[torch.Tensor]) -> Optimizer:
     return optimizer
 
 
-def given_or_named(optimizer: Optimizer | str, model: torch.nn.Module) -> Optimizer:
+def given_or_named(optimizer: Optimizer | str, parameters: Iterable[torch.Tensor]) -> Optimizer:
     if isinstance(optimizer, str):
-        return optimizer_named(optimizer, list(model.parameters()))
+        return optimizer_named(optimizer, list(parameters))
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"optimizer must be a torch.optim object or its name, not {optimizer!r}")
     return optimizer
@@ -67,8 +67,8 @@ def settings_of(optimizer: Optimizer) -> tuple[Any, ...]:
 
 def state_bytes_of(optimizer: Optimizer, parameters: Sequence[torch.Tensor]) -> int:
     """What these parameters have now."""
-    leaves = _private.tree_leaves([optimizer.state.get(each) for each in parameters])
-    return sum(leaf.nbytes for leaf in leaves if isinstance(leaf, torch.Tensor))
+    tensors = _private.tensors_in([optimizer.state.get(each) for each in parameters])
+    return sum(_private.local_part(tensor).nbytes for tensor in tensors)
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,9 @@ def _shadow(optimizer: Optimizer, parameters: Sequence[torch.Tensor]) -> Optimiz
     for group in optimizer.param_groups:
         own = [parameter for parameter in group["params"] if id(parameter) in chosen]
         for parameter in own:
-            twin = torch.nn.Parameter(torch.empty_like(parameter, device="meta"))
+            twin = torch.nn.Parameter(
+                torch.empty_like(_private.local_part(parameter), device="meta")
+            )
             twin.grad = torch.empty_like(twin)
             twins[id(parameter)] = twin
         # Meta tensors have no fused kernels; the one-at-a-time form needs at least as much.

@@ -17,6 +17,7 @@ import torch
 
 from remate._errors import UnsupportedError
 from remate.torch import _private
+from remate.torch._loop import modified_in_place, refuse_double_backward
 from remate.torch._nodes import Layout
 from remate.torch._planning import Planned
 from remate.torch._trace import Tangents
@@ -87,8 +88,7 @@ class Pass:
         self._running, self._watched = None, []
 
     def begin_backward(self, gradients: Sequence[torch.Tensor | None]) -> None:
-        if torch.is_grad_enabled():
-            raise UnsupportedError("Remate cannot differentiate twice (create_graph=True)")
+        refuse_double_backward()
         given = {at: tensor for at, tensor in enumerate(gradients) if tensor is not None}
         layouts = {at: Layout.of(tensor) for at, tensor in given.items()}
         is_intact = all(_private.version(tensor) == then for tensor, then in self._watched)
@@ -109,10 +109,7 @@ class Pass:
         for position, then in enumerate(self._input_versions):
             is_copied = position in self._originals or position in self.variant.advanced
             if not is_copied and _private.version(self._inputs[position]) != then:
-                raise RuntimeError(
-                    "a weight or input that backward needs was modified by an inplace operation "
-                    f"after the forward pass (its shape is {tuple(self._inputs[position].shape)})"
-                )
+                raise modified_in_place(self._inputs[position])
         self.evict()
         self.variant = self._prepare_replay(self, self._inputs, layouts)
         inputs = list(self._inputs)
@@ -142,13 +139,8 @@ class Pass:
 
 
 def _serves(planned: Tangents, actual: Tangents) -> bool:
-    """Whether the layouts are the same, but for strides that step over nothing."""
     return planned.keys() == actual.keys() and all(
-        size == 1 or ours == theirs
-        for at, layout in actual.items()
-        for size, ours, theirs in zip(
-            layout.shape, planned[at].strides, layout.strides, strict=True
-        )
+        layout.steps_like(planned[at]) for at, layout in actual.items()
     )
 
 

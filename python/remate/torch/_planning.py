@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -11,6 +12,7 @@ from remate._planner import Planner
 from remate._probing import Probe
 from remate.torch import _device, _private
 from remate.torch._codegen import Runner, write_runner
+from remate.torch._distributed import is_first_rank
 from remate.torch._exhaustion import explained
 from remate.torch._nodes import Node, Trace, Value
 from remate.torch._probe import Prober
@@ -117,7 +119,40 @@ class OutlinePlanner:
 
     def __init__(self, planner: Planner) -> None:
         self._planner = planner
+        self._highest_peak = 0
         self.prober = Prober()
+
+    def say_once(self, text: str) -> None:
+        self._planner.say_once(text)
+
+    def note_checkpoints(self) -> None:
+        self.say_once("the model's own gradient checkpointing is on, and the plan replaces it.")
+
+    def plan_graph(
+        self,
+        graph: _core.Graph,
+        device: torch.device,
+        own_bytes: int,
+        *,
+        batch: Sequence[torch.Tensor] = (),
+        orders: list[list[int]] | None = None,
+    ) -> _core.Plan:
+        """`own_bytes` of its tensors exist already. With `orders`, the plan is one of those."""
+
+        def usable_bytes() -> int:
+            _core.trim_heap()  # what probing left behind is free
+            return _device.free_bytes(device) + own_bytes
+
+        if orders is None:
+            batch_size = batch_size_of(each.shape for each in batch)
+            plan = self._planner.plan(graph, usable_bytes, batch_size)
+        else:
+            plan = self._planner.choose(graph, usable_bytes, orders)
+        if device.type == "cpu" and plan.peak_bytes > self._highest_peak:
+            self._highest_peak = plan.peak_bytes
+            _core.trim_heap()
+            _core.keep_heap_tight_if_needed(plan.peak_bytes - own_bytes)
+        return plan
 
     def plan(self, outline: Outline, model: torch.nn.Module, owned_bytes: int) -> Planned:
         """`owned_bytes` are those of the step's tensors that exist beside the model and batch."""
@@ -126,14 +161,26 @@ class OutlinePlanner:
         names = tensor_names(model)
         capture = build(outline, names)
         graph = capture.graph
-        if device.type == "cpu":
-            _core.trim_heap()  # what probing left behind is free
         ours = owned_bytes + distinct_bytes([*outline.inputs, *outline.held])
-        batch_size = batch_size_of(each.shape for each in outline.inputs if id(each) not in names)
-        plan = self._planner.plan(graph, lambda: _device.free_bytes(device) + ours, batch_size)
-        if device.type == "cpu":
-            _core.keep_heap_tight_if_needed(plan.peak_bytes - ours)
+        batch = [each for each in outline.inputs if id(each) not in names]
+        plan = self.plan_graph(graph, device, ours, batch=batch)
         constants = list(outline.trace.constants.values())
         count = len(outline.inputs) + len(constants)
         runner = explained(write_runner(capture.lower(plan), outline.nodes, count), plan)
         return Planned(graph, plan, runner, constants)
+
+
+def make_planner(
+    budget: int | float | str,
+    verbose: int,
+    time_limit: float | None,
+    seed: int,
+    costs: _core.Profile | None = None,
+) -> OutlinePlanner:
+    options: dict[str, Any] = {
+        "verbose": verbose,
+        "time_limit": time_limit,
+        "seed": seed,
+        "costs": costs,
+    }
+    return OutlinePlanner(Planner(budget, BASELINE, may_print=is_first_rank, **options))

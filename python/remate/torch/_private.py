@@ -1,15 +1,20 @@
 """Every use of PyTorch's private interfaces."""
 
 import contextlib
+import functools
 import logging
+import sys
 import warnings
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
 
 try:
     import torch._dynamo
+    import torch.utils.checkpoint
     from torch._C._autograd import _disable_profiler_legacy, _enable_profiler_legacy
     from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
     from torch.autograd import profiler_legacy
@@ -28,12 +33,18 @@ except ImportError as error:
 
 __all__ = ["FakeTensor", "FakeTensorMode", "TorchDispatchMode", "tree_leaves", "tree_map_only"]
 
-DynamoError = torch._dynamo.exc.TorchDynamoException
-RecompileLimitError = torch._dynamo.exc.FailOnRecompileLimitHit
+DYNAMO_ERRORS = (
+    torch._dynamo.exc.TorchDynamoException,
+    torch._dynamo.exc.FailOnRecompileLimitHit,
+    torch.fx.experimental.symbolic_shapes.GuardOnDataDependentSymNode,
+)
 
 
-def dynamo_settings() -> Any:
-    """For one call: no fall-back to eager, no splitting, and no graph break at a message."""
+def dynamo_settings(*, any_size: bool) -> Any:
+    """For one call: no fall-back to eager, no splitting, and no graph break at a message.
+
+    With `any_size`, a size that has changed is traced as a symbol.
+    """
     config = torch._dynamo.config
     ignoring = "ignore_logging_functions"
     if not hasattr(config, ignoring):
@@ -46,6 +57,9 @@ def dynamo_settings() -> Any:
             "accumulated_recompile_limit": 10_000,
             "suppress_errors": False,
             "optimize_ddp": False,
+            "automatic_dynamic_shapes": any_size,
+            "specialize_float": True,
+            "skip_nnmodule_hook_guards": False,
             "reorderable_logging_functions": {print, warnings.warn},
             ignoring: {method for method in loggers if method is not None},
         }
@@ -55,8 +69,45 @@ def dynamo_settings() -> Any:
 _LOGGER_METHODS = ("debug", "info", "warning", "warning_once", "info_once")
 
 
+def tensors_in(structure: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(structure) if isinstance(leaf, torch.Tensor)]
+
+
 def storage_id(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
+
+
+def id_of(storage: torch.UntypedStorage) -> int:
+    return int(storage._cdata)
+
+
+def is_ours_alone(storage_id: int) -> bool:
+    """Whether no tensor uses a storage whose Python object the caller holds."""
+    return bool(torch._C._storage_Use_Count(storage_id) == 1)
+
+
+def has_own_dispatch(tensor: torch.Tensor) -> bool:
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's share of a DTensor, or any other tensor itself."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def is_transformed() -> bool:
+    has_dual_level = torch.autograd.forward_ad._current_level >= 0
+    return bool(torch._C._are_functorch_transforms_active() or has_dual_level)
+
+
+def is_in_custom_function() -> bool:
+    """Its forward turns forward-mode gradients off as well, which `no_grad` does not."""
+    return not torch._C._is_fwd_grad_enabled()
+
+
+@functools.cache
+def has_dynamic_shape(op: Any) -> bool:
+    return torch.Tag.dynamic_output_shape in op.tags
 
 
 def version(tensor: torch.Tensor) -> int:
@@ -64,11 +115,16 @@ def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else int(tensor._version)
 
 
+@functools.cache
+def _signature(op: Any) -> list[tuple[str, bool]]:
+    arguments = op._schema.arguments
+    return [(each.name, bool(each.alias_info and each.alias_info.is_write)) for each in arguments]
+
+
 def named_arguments(op: Any, args: Any, kwargs: Any) -> Iterator[tuple[str, Any, bool]]:
     """Each argument's name and value, and whether the op writes to it."""
-    for position, argument in enumerate(op._schema.arguments):
-        value = args[position] if position < len(args) else kwargs.get(argument.name)
-        yield argument.name, value, bool(argument.alias_info and argument.alias_info.is_write)
+    for position, (name, is_written) in enumerate(_signature(op)):
+        yield name, args[position] if position < len(args) else kwargs.get(name), is_written
 
 
 def next_backward_number() -> int:
@@ -79,6 +135,39 @@ def next_backward_number() -> int:
 def current_backward_number() -> int | None:
     node = torch._C._current_autograd_node()
     return None if node is None else int(node._sequence_nr())
+
+
+def number_of(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def is_python_node(node: Any) -> bool:
+    return isinstance(node, torch._C._FunctionBase)
+
+
+def input_shapes(node: Any) -> list[tuple[tuple[int, ...], torch.dtype]]:
+    """Of the gradients that an autograd node takes."""
+    return [(tuple(each.shape), each.dtype) for each in node._input_metadata]
+
+
+def input_count(node: Any) -> int:
+    return len(node._input_metadata)
+
+
+@functools.cache
+def _saved_names(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def packed_by(node: Any) -> list[Any]:
+    """What the hooks made of the tensors that an autograd node saved."""
+    slots = tree_leaves([getattr(node, name) for name in _saved_names(type(node))])
+    packed = [slot.data for slot in slots if slot is not None]
+    return [each for each in packed if each is not None]
+
+
+def hides_saved(node: Any) -> bool:
+    return bool(node.name().startswith(("torch::autograd::CopySlices", "torch::autograd::CppNode")))
 
 
 def backward_keeps_graph() -> bool:
@@ -145,3 +234,69 @@ def stop_profiler() -> list[int]:
 
 def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def is_checkpoint(node: torch.fx.Node) -> bool:
+    """A call of `torch.utils.checkpoint`, in a graph from Dynamo."""
+    return getattr(node.target, "__name__", "") == "tag_activation_checkpoint"
+
+
+@contextlib.contextmanager
+def without_checkpoints(on_call: Callable[[], None]) -> Iterator[None]:
+    """Make `torch.utils.checkpoint` a plain call. Users import it by name, so patch its inside."""
+
+    def call_plainly(function: Callable[..., Any], _preserve: bool, *args: Any) -> Any:
+        on_call()
+        return function(*args)
+
+    def do_nothing_around(*_: Any, **__: Any) -> Iterator[None]:
+        on_call()
+        yield
+
+    module = torch.utils.checkpoint
+    names = [name for name in vars(module) if name.startswith("_checkpoint_without_reentrant_gen")]
+    with (
+        mock.patch.object(module.CheckpointFunction, "apply", call_plainly),
+        mock.patch.multiple(module, **dict.fromkeys(names, do_nothing_around)),
+    ):
+        yield
+
+
+def running_ddp() -> Any:
+    """The DistributedDataParallel whose forward is under way, or None."""
+    return torch.nn.parallel.DistributedDataParallel._get_active_ddp_module()
+
+
+@dataclass(frozen=True)
+class ShardGroup:
+    shards: list[torch.Tensor]
+    gathered: list[torch.Tensor]
+    stays_gathered: bool
+    holds_gradients: bool
+    """Whole ones, since they are not to be reduced yet."""
+
+
+def shard_groups(module: Any) -> list[ShardGroup]:
+    """Of a module under `fully_shard`."""
+    state = module._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group])
+    found = []
+    for group in groups:
+        made = [getattr(each, "_unsharded_param", None) for each in group.fsdp_params]
+        gathered = [each for each in made if each is not None]
+        is_freed = group._reshard_after_forward and not group._use_post_forward_mesh
+        found.append(
+            ShardGroup(
+                [each.sharded_param for each in group.fsdp_params],
+                gathered,
+                stays_gathered=not (is_freed and group.reshard_after_backward),
+                holds_gradients=not group.reduce_grads
+                or any(each.grad is not None for each in gathered),
+            )
+        )
+    return found
+
+
+def is_lightning_module(model: torch.nn.Module) -> bool:
+    packages = (sys.modules.get(name) for name in ("lightning.pytorch", "pytorch_lightning"))
+    return any(isinstance(model, package.LightningModule) for package in packages if package)

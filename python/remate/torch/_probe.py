@@ -1,21 +1,23 @@
 """Measures each distinct op alone: its time and its workspace."""
 
+import re
 import time
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from remate._probing import Probe, assume_probe
+from remate._probing import Probe, assume_probe, recall, remember
 from remate.torch import _device, _meter, _private
 from remate.torch._nodes import Layout, Node, Trace, Value
 
 
-def _key(node: Node) -> tuple[Any, ...]:
+def _key(node: Node) -> str:
+    """The same in every process."""
     described = _private.tree_map_only(Value, lambda value: value.layout, (node.args, node.kwargs))
-    return node.call, repr(described)
+    name = node.call if hasattr(node.call, "namespace") else getattr(node.call, "__name__", "")
+    return re.sub(r" at 0x\w+", "", f"{name} {described}")
 
 
 def _touched_bytes(node: Node) -> int:
@@ -87,11 +89,51 @@ def _measure(node: Node, residents: Mapping[Value, torch.Tensor], device: torch.
     return _Finding(assume_probe(name, _touched_bytes(node), reason))
 
 
+def _apply(finding: _Finding, node: Node) -> None:
+    node.probe = finding.probe
+    for value, (size, dtype) in zip(node.outputs, finding.outputs, strict=False):
+        value.bytes = size
+        value.layout = replace(value.layout, dtype=dtype or value.layout.dtype)
+
+
+def _complete(
+    findings: dict[str, _Finding],
+    nodes: Sequence[Node],
+    residents: Mapping[Value, torch.Tensor],
+    device: torch.device,
+    setting: str,
+) -> None:
+    """Give the nodes their probes: known ones, cached ones, or else new ones."""
+    keys = list(map(_key, nodes))
+    recalled = {} if findings.keys() >= set(keys) else recall(setting, keys)
+    for key, (seconds, workspace, outputs) in recalled.items():
+        typed = [(size, dtype and getattr(torch, dtype)) for size, dtype in outputs]
+        findings.setdefault(key, _Finding(Probe(seconds, workspace), typed))
+    lasting, is_news = {}, False
+    with _private.below_autograd(), torch.random.fork_rng([device] if device.type == "cuda" else []):
+        for node in nodes:
+            key = _key(node)  # anew, since an earlier finding may have corrected an input's type
+            is_new = key not in findings
+            finding = findings[key] = findings.get(key) or _measure(node, residents, device)
+            _apply(finding, node)
+            # The code of a custom op may have changed by the next run.
+            if finding.probe.seconds and getattr(node.call, "namespace", "aten") == "aten":
+                outputs = [(size, _name_of(dtype)) for size, dtype in finding.outputs]
+                lasting[key] = finding.probe.seconds, finding.probe.workspace, outputs
+                is_news |= is_new
+    if is_news:
+        remember(setting, keys, lasting)
+
+
+def _name_of(dtype: torch.dtype | None) -> str | None:
+    return None if dtype is None else str(dtype).removeprefix("torch.")
+
+
 class Prober:
     """Remembers what it has measured, for later batches of another shape."""
 
     def __init__(self) -> None:
-        self._findings: dict[tuple[Any, ...], _Finding] = {}
+        self._findings: dict[str, dict[str, _Finding]] = {}
 
     def measure(self, trace: Trace, inputs: Sequence[torch.Tensor]) -> None:
         """Give each node its probe. Weights, buffers and random state stay as they are."""
@@ -100,26 +142,7 @@ class Prober:
             raise ValueError("ops cannot run on the meta device; use capture() to plan the model")
         nodes = trace.forward + trace.backward
         residents = {**dict(zip(trace.inputs, inputs, strict=True)), **trace.constants}
-        if not _meter.meter_for(device).can_read_here:
-            with ThreadPoolExecutor(1) as pool:
-                pool.submit(self._measure_here, nodes, residents, device).result()
-        else:
-            self._measure_here(nodes, residents, device)
-
-    def _measure_here(
-        self, nodes: list[Node], residents: Mapping[Value, torch.Tensor], device: torch.device
-    ) -> None:
-        settings = (torch.get_num_threads(), torch.are_deterministic_algorithms_enabled())
-        gpus = [device] if device.type == "cuda" else []
-        with _private.below_autograd(), torch.random.fork_rng(gpus):
-            for node in nodes:
-                if node.is_view or not (node.outputs or node.writes):
-                    continue
-                key = (*_key(node), settings)
-                if key not in self._findings:
-                    self._findings[key] = _measure(node, residents, device)
-                finding = self._findings[key]
-                node.probe = finding.probe
-                for value, (size, dtype) in zip(node.outputs, finding.outputs, strict=False):
-                    value.bytes = size
-                    value.layout = replace(value.layout, dtype=dtype or value.layout.dtype)
+        measured = [node for node in nodes if not node.is_view and (node.outputs or node.writes)]
+        setting = _device.kernel_setting(device)
+        findings = self._findings.setdefault(setting, {})
+        _meter.where_readable(device, lambda: _complete(findings, measured, residents, device, setting))

@@ -11,7 +11,7 @@ from remate import _core
 from remate._batches import batch_size_of
 from remate._planner import Planner
 from remate._profiling import check_counts
-from remate.torch import _device, _optimizer, _state
+from remate.torch import _device, _optimizer, _private, _state
 from remate.torch._inference import inference_records
 from remate.torch._planning import BASELINE, Outline, OutlinePlanner, Planned, distinct_bytes
 from remate.torch._step import Loss, _check_arguments, compile_step
@@ -58,7 +58,7 @@ def profile(
     """
     check_counts(steps, warmup)
     module = _owner(model)
-    batch = _state.tensors_in((args, kwargs))
+    batch = _private.tensors_in((args, kwargs))
     batch_size = batch_size_of(tensor.shape for tensor in batch)
     stopwatch = Stopwatch(_device.training_device([*module.parameters(), *batch]))
 
@@ -80,9 +80,10 @@ def profile(
     _check_arguments(model, loss)
     if optimizer is None:
         optimizer = torch.optim.SGD(module.parameters(), lr=1e-6)  # too small to diverge
-    stepping = _optimizer.given_or_named(optimizer, module)
+    stepping = _optimizer.given_or_named(optimizer, module.parameters())
     step = compile_step(module, loss, stepping, budget)
     planner = Planner(budget, BASELINE, verbose=0, time_limit=None, seed=0)
+    step._needs_one_graph = True  # only such a plan's steps can be timed
     step._planner = _WatchedPlanner(planner, stopwatch)
     train = functools.partial(step, *args, **kwargs)
     with _state.preserved(module, stepping):

@@ -13,10 +13,6 @@ from torch.optim import Optimizer
 from remate.torch import _optimizer, _private
 
 
-def tensors_in(structure: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in _private.tree_leaves(structure) if isinstance(leaf, torch.Tensor)]
-
-
 def named_tensors(model: torch.nn.Module, optimizer: Optimizer | None) -> dict[str, torch.Tensor]:
     """The weights, the buffers and the optimizer's state."""
     tensors: dict[str, torch.Tensor] = dict((*model.named_parameters(), *model.named_buffers()))
@@ -27,7 +23,7 @@ def named_tensors(model: torch.nn.Module, optimizer: Optimizer | None) -> dict[s
         name = names.get(id(parameter), f"parameter {number}")
         tensors[name] = parameter
         for key, value in optimizer.state.get(parameter, {}).items():
-            for index, tensor in enumerate(tensors_in(value)):
+            for index, tensor in enumerate(_private.tensors_in(value)):
                 tensors[f"{name}.{key}" + (f".{index}" if index else "")] = tensor
     return tensors
 

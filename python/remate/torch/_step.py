@@ -3,21 +3,37 @@
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
+from weakref import WeakKeyDictionary
 
 import torch
 from torch.optim import Optimizer
 
 from remate import _core
 from remate._errors import UnsupportedError
-from remate._planner import Planner
-from remate.torch import _dynamo, _optimizer, _private
+from remate.torch import _advice, _distributed, _dynamo, _optimizer, _private
+from remate.torch._eager.engine import EagerEngine
+from remate.torch._loop import Loop
 from remate.torch._nodes import Trace
-from remate.torch._planning import BASELINE, Outline, OutlinePlanner, Planned, build, tensor_names
+from remate.torch._planning import (
+    Outline,
+    OutlinePlanner,
+    Planned,
+    build,
+    make_planner,
+    tensor_names,
+)
 from remate.torch._probe import Prober
-from remate.torch._trace import Region, mark_loss, trace_region
-from remate.torch._update import add_update
+from remate.torch._region import NotOneGraphError, Region
+from remate.torch._trace import mark_loss, trace_region
+from remate.torch._update import add_update, in_model_order
 
 Loss = Callable[[Any, Any], torch.Tensor] | None
+
+_NO_LOSS = (
+    "the loss must be a tensor with one element; with loss=None the model must return it alone, "
+    "first in a tuple, or as 'loss'"
+)
+_NO_GRADIENT = "the loss depends on none of the optimizer's parameters"
 
 
 def _own_loss(outputs: Any) -> Any:
@@ -50,7 +66,7 @@ def _check_arguments(model: Any, loss: Any) -> None:
         raise TypeError(f"loss must be callable or None, not {type(loss).__name__}")
 
 
-def _call(intercepted: _dynamo.Intercepted, model: Any, loss: Loss, *rest: Any) -> Any:
+def _call(intercepted: Callable[..., Any], model: Any, loss: Loss, *rest: Any) -> Any:
     _, args, kwargs = rest
     if loss is not None and (not args or len(args) + len(kwargs) < 2):
         raise TypeError("this step has a loss, so call it with the model's inputs and then y")
@@ -60,10 +76,7 @@ def _call(intercepted: _dynamo.Intercepted, model: Any, loss: Loss, *rest: Any) 
 
 def _trace(region: Region, inputs: Sequence[torch.Tensor], optimizer: Optimizer | None) -> Trace:
     if not any(node.target is mark_loss for node in region.module.graph.nodes):
-        raise ValueError(
-            "the loss must be a tensor with one element; with loss=None the model must return "
-            "it alone, first in a tuple, or as 'loss'"
-        )
+        raise ValueError(_NO_LOSS)
     wanted = [position for position, tensor in enumerate(inputs) if tensor.requires_grad]
     if optimizer is not None:
         if not all(inputs[position].is_leaf for position in wanted):
@@ -75,7 +88,7 @@ def _trace(region: Region, inputs: Sequence[torch.Tensor], optimizer: Optimizer 
         wanted = [position for position in wanted if id(inputs[position]) in stepped]
     trace = trace_region(region, inputs, wanted, None)
     if not trace.gradients:
-        raise ValueError("the loss depends on none of the optimizer's parameters")
+        raise ValueError(_NO_GRADIENT)
     return trace
 
 
@@ -93,28 +106,30 @@ class Step:
         model: torch.nn.Module,
         loss: Loss,
         optimizer: Optimizer,
-        planner: Planner,
+        planner: OutlinePlanner,
         predictions: bool,
         max_grad_norm: float | None,
     ) -> None:
         self._model, self._loss, self._optimizer = model, loss, optimizer
-        self._planner = OutlinePlanner(planner)
+        self._planner = planner
         self._predictions = predictions
         self._max_grad_norm = max_grad_norm
         self._intercepted = _dynamo.Intercepted(self._run)
-        self._variants: dict[tuple[Any, ...], Planned] = {}
-        self._latest: Planned | None = None
+        self._variants: WeakKeyDictionary[Region, dict[Any, Planned]] = WeakKeyDictionary()
+        self._eager: EagerEngine | None = None
+        self._latest: tuple[_core.Plan, _core.Graph] | None = None
+        self._needs_one_graph = False
         self._steps_taken = 0
 
     @property
     def plan(self) -> _core.Plan | None:
         """The plan that the latest call followed; None before the first."""
-        return self._latest.plan if self._latest else None
+        return self._latest[0] if self._latest else None
 
     @property
     def graph(self) -> _core.Graph | None:
         """The graph of that plan, with the update and the measured costs."""
-        return self._latest.graph if self._latest else None
+        return self._latest[1] if self._latest else None
 
     def __call__(self, *args: Any, predictions: bool | None = None, **kwargs: Any) -> Any:
         """Train on `*inputs, y`, or on the model's own arguments if there is no loss.
@@ -122,11 +137,51 @@ class Step:
         Keywords go to the model. Returns the loss, or `(predictions, loss)`.
         """
         predictions = self._predictions if predictions is None else predictions
-        before = self._steps_taken
-        outputs, loss = _call(self._intercepted, self._model, self._loss, predictions, args, kwargs)
-        if self._steps_taken == before:
-            raise _dynamo.never_ran()
+        call = self._model, self._loss, predictions, args, kwargs
+        _advice.check_context()
+        outputs, loss = (
+            self._train(call) if self._eager is None else self._train_eagerly(self._eager, call)
+        )
         return (outputs, loss) if predictions else loss
+
+    def _train(self, call: tuple[Any, ...]) -> Any:
+        before, note = self._steps_taken, None
+        if self._needs_one_graph or not _distributed.is_wrapped(self._model):
+            try:
+                results = _call(self._intercepted, *call)
+            except NotOneGraphError as error:
+                if self._needs_one_graph:
+                    raise
+                note = error.note()
+            else:
+                if self._steps_taken == before:
+                    raise _dynamo.never_ran()
+                return results
+        engine = EagerEngine(Loop(self._model, self._planner, self._optimizer, reserve=0))
+        results = self._train_eagerly(engine, call)
+        self._eager = engine
+        if note:
+            self._planner.say_once(note)
+        return results
+
+    def _train_eagerly(self, engine: EagerEngine, call: tuple[Any, ...]) -> Any:
+        self._model.zero_grad()
+        self._optimizer.zero_grad()
+        outputs, loss = _call(engine, *call)
+        if loss is None or not loss.requires_grad:
+            raise ValueError(_NO_LOSS if loss is None else _NO_GRADIENT)
+        self._latest = engine.loop.latest
+        with _private.below_autograd():
+            loss.backward()
+            stepped = _optimizer.parameters_of(self._optimizer)
+            if self._max_grad_norm is not None:
+                torch.nn.utils.clip_grad_norm_(
+                    in_model_order(stepped, self._model), self._max_grad_norm
+                )
+            self._optimizer.step()
+        self._model.zero_grad()
+        self._optimizer.zero_grad()
+        return _private.tree_map_only(torch.Tensor, torch.Tensor.detach, (outputs, loss))
 
     def _run(self, region: Region, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         optimizer = self._optimizer
@@ -134,10 +189,14 @@ class Step:
             if _private.has_gradient_hooks(parameter):
                 raise UnsupportedError("compile_step cannot run gradient hooks: use limit_memory")
             parameter.grad = None
-        key = (region, _optimizer.settings_of(optimizer), _optimizer.is_separable(optimizer))
-        if key not in self._variants:
-            self._variants[key] = self._plan(region, inputs)
-        planned = self._latest = self._variants[key]
+        if region.has_checkpoints:
+            self._planner.note_checkpoints()
+        variants = self._variants.setdefault(region, {})
+        key = _optimizer.settings_of(optimizer), _optimizer.is_separable(optimizer)
+        if key not in variants:
+            variants[key] = self._plan(region, inputs)
+        planned = variants[key]
+        self._latest = planned.plan, planned.graph
         with _private.below_autograd():
             try:
                 next(planned.runner([*inputs, *planned.constants]))
@@ -181,9 +240,8 @@ def compile_step(
     _check_arguments(model, loss)
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"optimizer must be a torch.optim object, not {type(optimizer).__name__}")
-    planner = Planner(
-        budget, BASELINE, verbose=verbose, time_limit=time_limit, seed=seed, costs=costs
-    )
+    _advice.check_parameters(model)
+    planner = make_planner(budget, verbose, time_limit, seed, costs)
     return Step(model, loss, optimizer, planner, predictions, max_grad_norm)
 
 

@@ -1,8 +1,6 @@
 """Runs a region of the model, and its backward, on fake tensors to learn what eager would do."""
 
-import contextlib
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +11,7 @@ from remate.torch import _private
 from remate.torch._aliasing import check_written_inputs, own_gradients, settle_statistics
 from remate.torch._nodes import Layout, Trace, Value
 from remate.torch._recorder import Recorder
+from remate.torch._region import NotOneGraphError, Region, under_autocast
 
 Tangents = dict[int, Layout]
 """The outputs that get a gradient from the caller, and its layout."""
@@ -28,34 +27,6 @@ def mark_loss(loss: torch.Tensor) -> torch.Tensor:
 torch.compiler.allow_in_graph(mark_loss)
 
 
-@dataclass(frozen=True, eq=False)
-class Region:
-    """A graph from Dynamo, with the autocast state that it was made under."""
-
-    module: torch.fx.GraphModule
-    autocast: tuple[tuple[str, torch.dtype, bool], ...]
-
-    @staticmethod
-    def here(module: torch.fx.GraphModule) -> "Region":
-        cached = torch.is_autocast_cache_enabled()
-        devices = [device for device in ("cpu", "cuda") if torch.is_autocast_enabled(device)]
-        return Region(
-            module, tuple((each, torch.get_autocast_dtype(each), cached) for each in devices)
-        )
-
-
-@contextlib.contextmanager
-def _autocast(state: Sequence[tuple[str, torch.dtype, bool]]) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        stack.callback(torch.clear_autocast_cache)  # it would keep fake tensors
-        for device in ("cpu", "cuda"):
-            if torch.is_autocast_enabled(device):
-                stack.enter_context(torch.autocast(device, enabled=False))
-        for device, dtype, cached in state:
-            stack.enter_context(torch.autocast(device, dtype, cache_enabled=cached))
-        yield
-
-
 class _Interpreter(torch.fx.Interpreter):
     """Tells the recorder which layer is running."""
 
@@ -67,6 +38,9 @@ class _Interpreter(torch.fx.Interpreter):
         self._has_loss = any(node.target is mark_loss for node in module.graph.nodes)
 
     def run_node(self, node: torch.fx.Node) -> Any:
+        if _private.is_checkpoint(node):
+            (body, *arguments), _ = self.fetch_args_kwargs_from_env(node)
+            return _Interpreter(body, self._recorder).run(*arguments)
         paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
         self._recorder.layer = _layer_name(paths[-1]) if paths else ""
         if self._has_loss and not any(path.startswith(_MODEL_PATH) for path in paths):
@@ -104,26 +78,23 @@ def trace_region(
     """
     for tensor in inputs:
         if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
-            raise UnsupportedError(f"Remate plans dense tensors, not a {type(tensor).__name__}")
+            raise NotOneGraphError(f"it takes a {type(tensor).__name__}, not a dense tensor")
     try:
         with (
             _private.FakeTensorMode(allow_non_fake_inputs=True),
             torch.enable_grad(),
             torch.autograd.set_multithreading_enabled(False),
-            _autocast(()),
+            under_autocast(()),
         ):
             trace = _record(region, [_fake(tensor) for tensor in inputs], wanted, choose_tangents)
-    except UnsupportedError:
-        raise
+        own_gradients(trace)
+        settle_statistics(trace)
+        check_written_inputs(trace, inputs)
+    except UnsupportedError as error:
+        raise NotOneGraphError(str(error)) from error
     except RuntimeError as error:
         reason = f"{type(error).__name__}: {error}"
-        raise UnsupportedError(
-            f"Remate cannot trace the step without its data, which shapes and branches must not "
-            f"depend on ({reason})"
-        ) from error
-    own_gradients(trace)
-    settle_statistics(trace)
-    check_written_inputs(trace, inputs)
+        raise NotOneGraphError(f"it cannot be traced without its data ({reason})") from error
     return trace
 
 
@@ -136,10 +107,8 @@ def _record(
     recorder = Recorder()
     inputs = [recorder.add(fake) for fake in fakes]
     interpreter = _Interpreter(region.module, recorder)
-    with _autocast(region.autocast), recorder:
-        outputs = list(interpreter.run(*fakes))
-    if not all(isinstance(output, torch.Tensor) for output in outputs):
-        raise UnsupportedError("the model returns a number that depends on its tensors' data")
+    with under_autocast(region.autocast), recorder:
+        outputs = region.run(interpreter.run, fakes)
     forward, recorder.nodes = recorder.nodes, []
 
     seeds: list[torch.Tensor] | None = None

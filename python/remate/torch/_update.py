@@ -14,6 +14,12 @@ from remate.torch._nodes import Node
 from remate.torch._planning import Outline
 
 
+def in_model_order(parameters: list[torch.Tensor], model: torch.nn.Module) -> list[torch.Tensor]:
+    """The total norm is rounded in the order of its terms, and the model's is the usual one."""
+    rank = {id(parameter): index for index, parameter in enumerate(model.parameters())}
+    return sorted(parameters, key=lambda parameter: rank.get(id(parameter), len(rank)))
+
+
 def _step_all(
     optimizer: Optimizer,
     max_grad_norm: float | None,
@@ -58,9 +64,7 @@ def add_update(
                 args = (weight, trace.gradients[position])
                 add("update", call, args, [weight], footprints[key].workspace)
     else:
-        # The total norm is rounded in the order of its terms, so keep the model's.
-        rank = {id(parameter): index for index, parameter in enumerate(model.parameters())}
-        updated.sort(key=lambda parameter: rank.get(id(parameter), len(rank)))
+        updated = in_model_order(updated, model)
         weights = [trace.inputs[position_of[id(each)]] for each in updated]
         gradients = [trace.gradients[position_of[id(each)]] for each in updated]
         whole = _optimizer.footprint(optimizer, updated)

@@ -1,0 +1,59 @@
+"""Checks a model for what Remate cannot plan, and its outputs for memory that they waste."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from remate import _core
+from remate._errors import UnsupportedError
+from remate.torch import _private
+from remate.torch._planning import distinct_bytes
+
+_NOTABLE_SHARE = 0.05  # of what a step holds beside its resident tensors
+_REMEDIES = {
+    "past_key_values": ("a key/value cache", "set model.config.use_cache = False"),
+    "hidden_states": ("every layer's hidden states", "pass output_hidden_states=False"),
+    "attentions": ("every layer's attention weights", "pass output_attentions=False"),
+    "logits": ("logits beside its loss", "train with compile_step(model, None, optimizer)"),
+}
+
+
+def check_parameters(model: torch.nn.Module) -> None:
+    for name, parameter in model.named_parameters():
+        kind = type(_private.local_part(parameter))
+        if kind not in (torch.Tensor, torch.nn.Parameter, torch.nn.UninitializedParameter):
+            raise UnsupportedError(
+                f"the parameter '{name}' is a {kind.__name__}, and Remate cannot see what the "
+                "kernels of a quantised or wrapped weight allocate: load the model unquantised"
+            )
+
+
+def check_context() -> None:
+    if _private.is_transformed():
+        raise UnsupportedError(
+            "Remate cannot plan a model under torch.func or forward-mode differentiation: "
+            "call limit.remove() first"
+        )
+
+
+def _tensors_held_by(value: Any, depth: int = 4) -> Iterator[torch.Tensor]:
+    for leaf in _private.tree_leaves(value):
+        if isinstance(leaf, torch.Tensor):
+            yield leaf
+        elif depth and hasattr(leaf, "__dict__"):
+            yield from _tensors_held_by(vars(leaf), depth - 1)
+
+
+def pinned_outputs(outputs: Any, plan: _core.Plan) -> Iterator[str]:
+    """A line for each large output of a Hugging Face model that training does not need."""
+    if not isinstance(outputs, Mapping):
+        return
+    for key, (what, remedy) in _REMEDIES.items():
+        size = distinct_bytes(_tensors_held_by(outputs.get(key)))
+        is_needed = key == "logits" and outputs.get("loss") is None
+        if not is_needed and size > _NOTABLE_SHARE * (plan.peak_bytes - plan.resident_bytes):
+            yield (
+                f"the model returns {what}, which pins {_core.format_bytes(size)} throughout "
+                f"backward. To drop that, {remedy}."
+            )

@@ -1,0 +1,84 @@
+"""What an ATen call does besides making its outputs."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from remate.torch import _private
+from remate.torch._nodes import Layout
+
+FILLERS = {
+    "empty_like": None,
+    "new_empty": None,
+    "new_empty_strided": None,
+    "zeros_like": 0,
+    "new_zeros": 0,
+    "ones_like": 1,
+    "new_ones": 1,
+}
+"""These read only their input's layout. As they stand they would keep its storage needed."""
+
+DECISIONS = {"topk", "sort", "argsort", "argmax", "argmin", "kthvalue", "multinomial"}
+"""A repeat that rounded differently would choose differently, so these run once."""
+
+_BATCH_NORMS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"}
+
+
+def filled(layout: Layout, filler: int | None) -> torch.Tensor:
+    return layout.empty() if filler is None else layout.empty().fill_(filler)
+
+
+def kind_of(op: Any) -> str:
+    return str(op.overloadpacket.__name__)
+
+
+def is_collective(op: Any) -> bool:
+    return "c10d" in op.namespace
+
+
+@functools.cache
+def only_views(op: Any) -> bool:
+    changes_layout = torch.Tag.inplace_view in op.tags and not kind_of(op).startswith("resize")
+    return bool(op.is_view or changes_layout)
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    is_plain = tensor.layout == torch.strided and not tensor.is_quantized and not tensor.is_nested
+    return is_plain and not _private.has_own_dispatch(tensor)
+
+
+def is_decision(op: Any, results: Sequence[Any]) -> bool:
+    """Whether it chooses indices from data, as the router of a mixture of experts does."""
+    if kind_of(op) in DECISIONS:
+        return True
+    return _private.has_dynamic_shape(op) and any(
+        isinstance(each, torch.Tensor) and each.dtype == torch.int64 for each in results
+    )
+
+
+@dataclass
+class Effects:
+    writes: list[Any] = field(default_factory=list)
+    statistics: list[Any] = field(default_factory=list)
+    """Running statistics, whose update the schema hides."""
+    draws: bool = False
+    generator: torch.Generator | None = None
+
+
+def effects_of(op: Any, args: Any, kwargs: Any) -> Effects:
+    effects, named = Effects(), {}
+    for name, value, is_written in _private.named_arguments(op, args, kwargs):
+        named[name] = value
+        if is_written:
+            effects.writes += [leaf for leaf in _private.tree_leaves(value) if leaf is not None]
+    effects.generator = named.get("generator")
+    effects.draws = torch.Tag.nondeterministic_seeded in op.tags and (
+        "scaled_dot_product" not in str(op) or bool(named.get("dropout_p"))
+    )
+    if kind_of(op) in _BATCH_NORMS and named["training"]:
+        running = (named["running_mean"], named["running_var"])
+        effects.statistics = [value for value in running if value is not None]
+    return effects

@@ -1,0 +1,157 @@
+"""Forward passes that depend on their data, and batches whose length keeps changing."""
+
+import logging
+import random
+
+import pytest
+import torch
+from torch import nn
+
+import remate
+import remate.torch
+import torch_models
+from torch_checks import Trainee, check, repeated_kinds
+from torch_models import CLASSES, Branch, labels, perceptron, tower
+
+both = pytest.mark.parametrize("interface", ["limit_memory", "compile_step"])
+
+
+class Coin(nn.Module):
+    """Its two paths hold different amounts, and it keeps a log."""
+
+    def __init__(self):
+        super().__init__()
+        self.short, self.long, self.cache = tower(1), tower(6), []
+
+    def forward(self, x):
+        is_long = x[0, 0].item() > x[1, 0].item()
+        logging.getLogger("model").warning("long: %s", is_long)
+        self.cache.append(is_long)
+        return self.long(x) if is_long else self.short(x)
+
+
+@both
+def test_a_branch_on_data(interface):
+    model, x, y = perceptron(Coin())
+    swapped = x[[1, 0, *range(2, len(x))]]
+    caches = []
+
+    def noting(train, trainee):
+        caches.append(trainee.model[2].cache)
+        return train
+
+    batches = [(each, y) for each in (x, x, swapped, x, swapped, swapped)]
+    check(interface, (model, x, y), "4.5MB", batches=batches, wrap=noting, bound="budget_bytes")
+    assert caches[0] == caches[1]
+    assert (len(caches[1]), set(caches[1])) == (6, {True, False})
+
+
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.router = nn.Linear(64, 4)
+        self.experts = nn.ModuleList(tower(2) for _ in range(4))
+
+    def forward(self, x):
+        shares, choices = self.router(x).softmax(1).topk(2)
+        mixed = torch.zeros_like(x)
+        for number, expert in enumerate(self.experts):
+            rows, ranks = torch.where(choices == number)
+            if len(rows):
+                mixed.index_add_(0, rows, expert(x[rows]) * shares[rows, ranks, None])
+        return mixed + x[x[:, 0] > 0].mean(0)
+
+
+@both
+def test_mixture_of_experts_keeps_its_routing(interface, tmp_path):
+    batches = [(torch.randn(2048, 16) * scale, labels(2048)) for scale in (1, 1, 5, 0.1, 1)]
+    setup = perceptron(Experts(), Experts())
+    planned = check(interface, setup, "8MB", batches=batches, bound="budget_bytes")
+    repeated = repeated_kinds(planned, tmp_path)
+    assert "addmm" in repeated
+    assert not repeated & {"topk", "nonzero"}
+
+
+@pytest.mark.parametrize("name", ["unet", "gpt2"])
+def test_real_networks_as_if_they_had_breaks(name):
+    check("eager", getattr(torch_models, name)(), "60%")
+
+
+class Invisible(torch.autograd.Function):
+    """Its kernel writes where the dispatcher cannot see, as an extension's does."""
+
+    @staticmethod
+    def forward(ctx, x):
+        result = torch.zeros_like(x)
+        result.numpy()[:] = x.detach().numpy() / 2
+        return result
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient / 2
+
+
+class Extension(nn.Module):
+    def forward(self, x):
+        return Invisible.apply(x).sin()
+
+
+def test_the_output_of_an_unseen_kernel_is_kept():
+    with pytest.warns(RuntimeWarning, match="could not measure InvisibleBackward"):
+        check("limit_memory", perceptron(Branch(), Extension(), tower()), "min")
+
+
+def test_it_says_once_why_it_runs_eagerly(capsys):
+    model, x, _ = perceptron(Branch())
+    remate.torch.limit_memory(model, "80%")
+    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+        model(x[:, :3])
+    for _ in range(2):
+        model(x).sum().backward()
+        model.zero_grad()
+    printed = capsys.readouterr().out
+    assert (printed.count("is not one graph"), printed.count("Remate plan")) == (1, 1)
+
+
+def test_a_gradient_inside_forward_is_refused():
+    class Slope(nn.Module):
+        def forward(self, x):
+            return torch.autograd.grad(x.sin().sin().sum(), x, create_graph=True)[0]
+
+    model, x, _ = perceptron(Slope())
+    remate.torch.limit_memory(model, "1GiB", verbose=0)
+    with pytest.raises(remate.UnsupportedError, match="inside forward"):
+        model(x)
+
+
+class Attention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Embedding(50, 32)
+        self.layers = nn.ModuleList(nn.Linear(32, 32) for _ in range(4))
+        self.head = nn.Linear(32, CLASSES)
+
+    def forward(self, tokens):
+        x = self.embed(tokens) + torch.arange(tokens.shape[1])[:, None] / tokens.shape[1]
+        for layer in self.layers:
+            x = x + (layer(x) @ x.mT / 32).softmax(-1) @ x
+        return self.head(x).mean(1)
+
+
+@pytest.mark.parametrize(
+    ("interface", "count"), [("limit_memory", 100), ("compile_step", 12), ("eager", 12)]
+)
+def test_many_lengths_share_a_capture_and_a_few_searches(interface, count):
+    lengths = random.Random(0).sample(range(100, 200), count)
+    batches = [(labels(8, length, below=50), labels(8)) for length in lengths]
+    eager, ours = (Trainee(model, *batches[0]) for model in [Attention()] * 2)
+    plain_peaks = eager.train(eager.loop_step, batches=batches)
+    budget = int(0.8 * max(plain_peaks))
+    train, planned = ours.budgeted(interface, budget)
+    captures = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    assert max(ours.train(train, batches=batches)) <= budget
+    ours.assert_equals(eager)
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] - captures <= 3
+    planner = planned._planner if interface == "compile_step" else planned._loop.planner
+    assert 1 <= planner._planner.searches <= 4
+    assert count < 100 or sum(peak > budget for peak in plain_peaks) > 15

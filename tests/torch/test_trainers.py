@@ -1,0 +1,112 @@
+"""Hugging Face's Trainer and Lightning, with one added line."""
+
+import copy
+
+import lightning
+import peft
+import pytest
+import torch
+import transformers
+from torch.nn.functional import cross_entropy
+from torch.utils.data import DataLoader, TensorDataset
+
+import remate
+import torch_models
+from remate.torch import limit_memory, measure
+from torch_checks import differences, size_of, was_recomputed
+
+
+def check_trainer(model, train, share):
+    """`train(model)` runs a whole trainer. The budget is a share of its plain peak."""
+    held = size_of(list(model.parameters()), list(model.buffers()))
+    plain, limited = copy.deepcopy(model), copy.deepcopy(model)
+    budget = int(share * (held + measure(lambda: train(plain)).added_bytes))
+    limit = limit_memory(limited, budget)
+    assert held + measure(lambda: train(limited)).added_bytes <= budget
+    assert was_recomputed(limit.plan)
+    assert differences(limited.state_dict(), plain.state_dict()) == []
+    assert differences(limited.state_dict(), model.state_dict()) != []
+
+
+def hugging_face_trainer(folder, **options):
+    examples = [{"input_ids": row, "labels": row} for row in torch.randint(500, (24, 128))]
+
+    def train(model):
+        arguments = transformers.TrainingArguments(
+            folder,
+            per_device_train_batch_size=4,
+            num_train_epochs=1,
+            use_cpu=True,
+            disable_tqdm=True,
+            save_strategy="no",
+            **options,
+        )
+        transformers.Trainer(model, arguments, train_dataset=examples).train()
+
+    return train
+
+
+def test_trainer_with_accumulation(tmp_path):
+    train = hugging_face_trainer(tmp_path, gradient_accumulation_steps=2)
+    check_trainer(torch_models.gpt2()[0], train, 0.6)
+
+
+def test_trainer_with_lora_over_frozen_embeddings(tmp_path):
+    config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj"], lora_dropout=0.1)
+    model = peft.get_peft_model(torch_models.llama()[0], config)
+    check_trainer(model, hugging_face_trainer(tmp_path), 0.7)
+
+
+def test_own_checkpointing_and_pinned_outputs_are_reported(capsys):
+    model, batch, _ = torch_models.llama()
+    limit_memory(model, "1GiB")
+    model(**batch).loss.backward()
+    printed = capsys.readouterr().out
+    assert "key/value cache, which pins 768.0 KiB" in printed
+    assert "use_cache = False" in printed
+    assert "checkpointing" not in printed
+
+    model.gradient_checkpointing_enable()
+    limit = limit_memory(model, "80%")
+    model(**batch).loss.backward()
+    printed = capsys.readouterr().out
+    assert "own gradient checkpointing is on" in printed
+    assert "logits beside its loss" in printed
+    assert "key/value" not in printed
+    assert was_recomputed(limit.plan)
+
+
+def test_quantised_weights_are_refused():
+    class Params4bit(torch.nn.Parameter):
+        """As bitsandbytes stores them."""
+
+    model = torch.nn.Linear(4, 4)
+    model.weight = Params4bit(torch.zeros(8, 1, dtype=torch.uint8), requires_grad=False)
+    with pytest.raises(remate.UnsupportedError, match=r"'weight' is a Params4bit.*quantised"):
+        limit_memory(model, "1GiB")
+
+
+class Classifier(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.network = torch_models.perceptron(torch.nn.Dropout())[0]
+
+    def training_step(self, batch, batch_idx):
+        loss = cross_entropy(self.network(batch[0]), batch[1])
+        self.log("loss", loss)
+        return loss
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters())
+
+
+def test_lightning():
+    data = TensorDataset(torch.randn(3, 2048, 16), torch_models.labels(3, 2048))
+
+    def train(model):
+        torch.manual_seed(1)
+        quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+        trainer = lightning.Trainer(accelerator="cpu", max_epochs=1, gradient_clip_val=0.1, **quiet)
+        trainer.fit(model, DataLoader(data, batch_size=None))
+
+    check_trainer(Classifier(), train, 0.75)
