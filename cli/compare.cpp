@@ -20,7 +20,7 @@ Comparison make_comparison(const Arguments& arguments) {
   return compare(load_graph(arguments.operands[0]), budget, names, options);
 }
 
-void run(const Arguments& arguments) {
+void run_compare(const Arguments& arguments) {
   const Comparison comparison = make_comparison(arguments);
   fmt::print("{}\n",
              arguments.has("json") ? comparison_json(comparison) : comparison_table(comparison));
@@ -37,7 +37,7 @@ Command compare_command() {
                                       {"solver", "NAME", "only this solver; give it once for each"},
                                       json_option()}),
       .example = "remate compare graph.json --budget 50% --time-limit 5",
-      .run = run};
+      .run = run_compare};
 }
 
 }  // namespace remate::cli

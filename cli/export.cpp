@@ -6,7 +6,7 @@
 namespace remate::cli {
 namespace {
 
-void run(const Arguments& arguments) {
+void run_export(const Arguments& arguments) {
   const Budget budget = read_budget(arguments, "export");
   const Graph graph = load_graph(arguments.operands[0]);
   export_program(graph, Planner(graph, {}).resolve(budget), arguments.operands[1]);
@@ -20,7 +20,7 @@ Command export_command() {
           .operands = {"GRAPH", "FILE"},
           .options = {budget_option()},
           .example = "remate export graph.json program.mps --budget 80%",
-          .run = run};
+          .run = run_export};
 }
 
 }  // namespace remate::cli

@@ -45,7 +45,7 @@ std::string describe_graph(const Graph& graph, const Arguments& arguments) {
   return arguments.has("json") ? graph_json(graph, findings) : graph_table(graph, findings);
 }
 
-void run(const Arguments& arguments) {
+void run_inspect(const Arguments& arguments) {
   if (arguments.has("batch") != arguments.has("budget")) {
     throw InputError("give --batch, the graph's own batch size, and --budget together");
   }
@@ -82,7 +82,7 @@ Command inspect_command() {
                   {"dot", "FILE", "write the graph for Graphviz"},
                   json_option()},
       .example = "remate inspect graph.json --batch 32 --budget 16GB",
-      .run = run};
+      .run = run_inspect};
 }
 
 }  // namespace remate::cli

@@ -29,7 +29,7 @@ Plan make_plan(const Arguments& arguments) {
   return plan(graph, budget, options);
 }
 
-void run(const Arguments& arguments) {
+void run_plan(const Arguments& arguments) {
   const std::optional<std::string> output = arguments.text("output");
   std::error_code no_such_file;
   if (output && std::filesystem::equivalent(*output, arguments.operands[0], no_such_file)) {
@@ -60,7 +60,7 @@ Command plan_command() {
       .options = with_planning_options(
           {budget_option(), {"output", "PLAN", "save the plan to this file", 'o'}, json_option()}),
       .example = "remate plan graph.json --budget 50% --output plan.json",
-      .run = run};
+      .run = run_plan};
 }
 
 }  // namespace remate::cli

@@ -27,7 +27,7 @@ void save_files(const Graph& graph, const Plan& plan, const Arguments& arguments
   if (const auto path = arguments.text("html")) save_report(graph, plan, *path, options);
 }
 
-void run(const Arguments& arguments) {
+void run_report(const Arguments& arguments) {
   if (arguments.has("json") && arguments.has("csv")) {
     throw InputError("give --json or --csv, not both");
   }
@@ -57,7 +57,7 @@ Command report_command() {
                       {"json", "", "print every layer's figures as JSON"},
                       {"csv", "", "print them as CSV"}},
           .example = "remate report graph.json plan.json --html plan.html",
-          .run = run};
+          .run = run_report};
 }
 
 }  // namespace remate::cli

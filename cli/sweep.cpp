@@ -26,7 +26,7 @@ std::vector<SweepPoint> make_curve(const Arguments& arguments) {
                          : sweep(graph, budgets, options);
 }
 
-void run(const Arguments& arguments) {
+void run_sweep(const Arguments& arguments) {
   for (const auto& [one, other] : {std::pair{"json", "csv"}, std::pair{"budget", "points"}}) {
     if (arguments.has(one) && arguments.has(other)) {
       throw InputError(fmt::format("give --{} or --{}, not both", one, other));
@@ -50,7 +50,7 @@ Command sweep_command() {
                json_option(),
                {"csv", "", "print CSV instead of a table"}}),
           .example = "remate sweep graph.json --points 20 --csv > curve.csv",
-          .run = run};
+          .run = run_sweep};
 }
 
 }  // namespace remate::cli

@@ -8,7 +8,7 @@
 namespace remate::cli {
 namespace {
 
-void run(const Arguments& arguments) {
+void run_verify(const Arguments& arguments) {
   const Plan checked = load_verified(arguments).second;
   if (arguments.has("json")) return fmt::print("{}\n", verified_json(checked));
   fmt::print("{}\nThe plan is valid.\n", plan_table(checked));
@@ -22,7 +22,7 @@ Command verify_command() {
           .operands = {"GRAPH", "PLAN"},
           .options = {json_option()},
           .example = "remate verify graph.json plan.json",
-          .run = run};
+          .run = run_verify};
 }
 
 }  // namespace remate::cli

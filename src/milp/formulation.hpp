@@ -25,7 +25,7 @@ class Formulation {
   // Throws InputError if the program would be too large. The problem must outlive it.
   Formulation(const Problem& problem, Bytes budget);
 
-  const Program& program() const { return program_; }
+  const IntegerProgram& program() const { return program_; }
   const Stages& stages() const { return stages_; }
   std::vector<std::string> column_names() const;
 
@@ -57,7 +57,7 @@ class Formulation {
   const Problem& problem_;
   Stages stages_;
   ByteScale scale_;
-  Program program_;
+  IntegerProgram program_;
   std::vector<std::vector<Turn>> turns_;  // for each stage, those of ops 0 to the stage's own
   std::vector<std::vector<int>> held_;    // for each stage and the end
 };

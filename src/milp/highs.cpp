@@ -66,7 +66,7 @@ void check(HighsInt status, const char* action) {
 
 using Model = std::unique_ptr<void, void (*)(void*)>;
 
-Model make_model(const Program& program, bool relaxed) {
+Model make_model(const IntegerProgram& program, bool relaxed) {
   Model model(api().create(), api().destroy);
   check(api().set_bool(model.get(), "output_flag", 0), "be silenced");
   const std::vector<HighsInt> starts(program.row_starts.begin(), program.row_starts.end());
@@ -111,7 +111,7 @@ void on_event(int event, const char* /*log*/, const HighsCallbackDataOut* data,
   }
 }
 
-void solve_here(const Program& program, const Attempt& attempt, const Send& send) {
+void solve_here(const IntegerProgram& program, const Attempt& attempt, const Send& send) {
   const Model model = make_model(program, attempt.relaxed);
   void* const highs = model.get();
   Reporter reporter{send, program.costs.size()};
@@ -145,7 +145,7 @@ void require_highs() {
   api();
 }
 
-Outcome solve(const Program& program, const Attempt& attempt) {
+Outcome solve(const IntegerProgram& program, const Attempt& attempt) {
   require_highs();  // here, because a child must not load libraries
   Outcome outcome;
   const auto receive = [&](std::span<const double> message) {
@@ -157,7 +157,7 @@ Outcome solve(const Program& program, const Attempt& attempt) {
   return outcome;
 }
 
-void write_program(const Program& program, std::span<const std::string> column_names,
+void write_program(const IntegerProgram& program, std::span<const std::string> column_names,
                    const std::filesystem::path& path) {
   if (path.extension() != ".mps" && path.extension() != ".lp") {
     throw InputError(display_name(path) + ": the name must end in .mps or .lp");
@@ -182,12 +182,12 @@ void require_highs() {
       "pip, or install HiGHS and build again");
 }
 
-Outcome solve(const Program& /*program*/, const Attempt& /*attempt*/) {
+Outcome solve(const IntegerProgram& /*program*/, const Attempt& /*attempt*/) {
   require_highs();
   return {};
 }
 
-void write_program(const Program& /*program*/, std::span<const std::string> /*column_names*/,
+void write_program(const IntegerProgram& /*program*/, std::span<const std::string> /*column_names*/,
                    const std::filesystem::path& /*path*/) {
   require_highs();
 }

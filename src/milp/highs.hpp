@@ -25,10 +25,10 @@ struct Outcome {
   double bound = -unbounded;  // no solution costs less; infinite if there is none
 };
 
-Outcome solve(const Program& program, const Attempt& attempt);
+Outcome solve(const IntegerProgram& program, const Attempt& attempt);
 
 // The path ends in ".mps" or ".lp". Throws InputError.
-void write_program(const Program& program, std::span<const std::string> column_names,
+void write_program(const IntegerProgram& program, std::span<const std::string> column_names,
                    const std::filesystem::path& path);
 
 }  // namespace remate

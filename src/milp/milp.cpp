@@ -46,7 +46,7 @@ bool is_out_of_time(const Workers& workers) {
 }
 
 // On a worker, so that the caller's thread goes on reporting progress.
-Outcome solve_in_time(const Program& program, Attempt attempt, Workers& workers) {
+Outcome solve_in_time(const IntegerProgram& program, Attempt attempt, Workers& workers) {
   double shown = 0;
   attempt.should_stop = [&] {
     const double used = workers.share_of_time_used();
@@ -167,7 +167,7 @@ void export_program(const Graph& graph, Bytes budget, const std::filesystem::pat
                                  budget, problem.resident_bytes));
   }
   const Formulation formulation(problem, budget);
-  Program program = formulation.program();
+  IntegerProgram program = formulation.program();
   for (double& cost : program.costs) cost *= 100 / plain_cost_units;
   write_program(program, formulation.column_names(), path);
 }

@@ -14,7 +14,7 @@ struct Term {
   double factor = 1;
 };
 
-struct Program {
+struct IntegerProgram {
   std::vector<double> costs;
   std::vector<double> lower;
   std::vector<double> upper;

@@ -11,7 +11,7 @@ namespace remate {
 namespace {
 
 constexpr std::chrono::seconds most_time{20};
-constexpr double share_of_time_limit = 0.5;
+constexpr double proof_share_of_time = 0.5;
 constexpr std::size_t most_pivots = 8;
 
 // Above what HiGHS's tolerances can add to a bound, in the program's units of cost.
@@ -28,7 +28,7 @@ class PivotProgram {
         scale_(problem, budget - problem.resident_bytes),
         repeated_(problem.ops.size(), no_column) {}
 
-  const Program& program() const { return program_; }
+  const IntegerProgram& program() const { return program_; }
 
   void add_pivot(OpId pivot) {
     const Kin kin = find_kin(problem_, std::span(&pivot, 1));
@@ -80,7 +80,7 @@ class PivotProgram {
   const Problem& problem_;
   Bytes budget_;
   ByteScale scale_;
-  Program program_;
+  IntegerProgram program_;
   std::vector<int> repeated_;
 };
 
@@ -89,7 +89,7 @@ class PivotProgram {
 double tighten_bound(const Problem& problem, Bytes budget, const Bound& bound, Workers& workers) {
   const auto deadline = std::chrono::steady_clock::now() + most_time;
   const auto should_stop = [&] {
-    return workers.cancelled() || workers.share_of_time_used() > share_of_time_limit ||
+    return workers.cancelled() || workers.share_of_time_used() > proof_share_of_time ||
            std::chrono::steady_clock::now() > deadline;
   };
   double overhead = bound.overhead;

@@ -7,9 +7,8 @@
 namespace remate {
 namespace {
 
-using Kind = Precedence::Kind;
-
-void require(Problem& problem, OpId earlier, OpId later, Kind kind = Kind::first_run) {
+void require(Problem& problem, OpId earlier, OpId later,
+             Precedence::Kind kind = Precedence::Kind::first_run) {
   if (earlier == no_op || earlier == later) return;
   problem.ops[earlier].later.push_back({later, kind});
   problem.ops[later].earlier.push_back({earlier, kind});
@@ -53,9 +52,10 @@ void add_overwrites(const Graph& graph, Problem& problem) {
       readers_since[input].push_back(id);
     }
     for (const TensorId tensor : graph.ops[id].overwrites) {
-      for (const OpId reader : readers_since[tensor]) require(problem, reader, id, Kind::every_run);
+      for (const OpId reader : readers_since[tensor])
+        require(problem, reader, id, Precedence::Kind::every_run);
       readers_since[tensor].clear();
-      require(problem, writer[tensor], id, Kind::courtesy);
+      require(problem, writer[tensor], id, Precedence::Kind::courtesy);
       writer[tensor] = id;
     }
   }

@@ -8,7 +8,7 @@ namespace remate {
 namespace {
 
 // An optimizer's update of one parameter is smaller than this, and a network's trunk is larger.
-constexpr std::size_t largest_tail = 64;
+constexpr std::size_t largest_tidied_tail = 64;
 constexpr int longest_path = 32;
 
 class Tidier {
@@ -65,13 +65,13 @@ class Tidier {
     in_group_.clear();
     for_each_reader(root, [&](OpId reader) { join(reader); });
     for (std::size_t at = 0; at < group_.size(); ++at) {
-      if (group_.size() > largest_tail) return;
+      if (group_.size() > largest_tidied_tail) return;
       for_each_reader(group_[at], [&](OpId reader) { join(reader); });
     }
     // Ops that come almost straight from resident tensors go along. The tail waits for any other.
     Place after = place(root);
     for (std::size_t at = 0; at < group_.size(); ++at) {
-      if (group_.size() > 2 * largest_tail) return;
+      if (group_.size() > 2 * largest_tidied_tail) return;
       for_each_parent(group_[at], [&](OpId parent) {
         if (in_group_.contains(parent) || place(parent) <= after) return;
         if (depth_[parent] <= longest_path && height_[parent] <= longest_path) return join(parent);

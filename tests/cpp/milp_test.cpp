@@ -61,7 +61,7 @@ Steps random_stages(const Stages& stages, std::uint64_t seed) {
   return stages.schedule(repeats);
 }
 
-bool satisfies(const Program& program, const std::vector<double>& columns) {
+bool satisfies(const IntegerProgram& program, const std::vector<double>& columns) {
   for (int column = 0; column < program.column_count(); ++column) {
     const double value = columns[column];
     if (value < program.lower[column] || value > program.upper[column]) return false;

@@ -15,8 +15,8 @@ namespace {
 TEST(Occupancy, RolesAddUpToTheSimulatedMemory) {
   for (std::uint64_t seed = 0; seed < 30; ++seed) {
     const Graph graph = random_graph(12, seed);
-    const Plan smallest = plan(graph, {.kind = Budget::Kind::none}, {.solver = "keep-none"});
-    const Occupancy occupancy = find_occupancy(graph, smallest.steps);
+    const Plan sparing = plan(graph, {.kind = Budget::Kind::none}, {.solver = "keep-none"});
+    const Occupancy occupancy = find_occupancy(graph, sparing.steps);
     std::vector<Bytes> sums;
     for (const RoleBytes& roles : occupancy.by_role) {
       sums.push_back(std::accumulate(roles.begin(), roles.end(), Bytes{0}));
