@@ -12,3 +12,7 @@ def _quick_collections():
     """Each measurement collects garbage first, and need not search the frameworks for it."""
     gc.collect()
     gc.freeze()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or extension modules report leaks

@@ -77,6 +77,25 @@ def test_real_networks_as_if_they_had_breaks(name):
     check("eager", getattr(torch_models, name)(), "60%")
 
 
+class SelfConscious(nn.Module):
+    def forward(self, x):
+        return x.cos() if torch.compiler.is_compiling() else x.sin()
+
+
+@both
+def test_a_model_takes_its_eager_path(interface):
+    planned = check(interface, perceptron(SelfConscious()))
+    assert planned._eager is None if interface == "compile_step" else planned._compiled
+
+
+def test_a_padding_mask_chooses_attentions_kernel_as_it_does_eagerly():
+    model, batch, _ = torch_models.llama()
+    full = {**batch, "attention_mask": torch.ones_like(batch["input_ids"])}
+    padded = {**batch, "attention_mask": full["attention_mask"].triu()}
+    batches = [(each, None) for each in (full, padded, full)]
+    check("limit_memory", (model, full, None), "70%", batches=batches, bound="budget_bytes")
+
+
 class Invisible(torch.autograd.Function):
     """Its kernel writes where the dispatcher cannot see, as an extension's does."""
 

@@ -138,3 +138,26 @@ def check(
     ours.train(wrap(train, ours), planned, batches, bound)
     ours.assert_equals(eager)
     return planned
+
+
+def check_network(setup, allowance=0):
+    """With the activations halved and at the smallest budget, through both interfaces."""
+    eager = Trainee(*setup)
+    plain_peak = max(eager.train(eager.loop_step))
+    gradients = size_of(list(eager.model.parameters()))
+    floor = size_of(list(eager.model.state_dict(keep_vars=True).values()), setup[1:]) + gradients
+    floor += size_of(list(eager.optimizer.state.values()))
+    halved = floor + (plain_peak - floor) // 2 + allowance
+
+    for interface, budget in (
+        ("limit_memory", halved),
+        ("limit_memory", "min"),
+        ("compile_step", halved),
+        ("compile_step", "min"),
+    ):
+        ours = Trainee(*setup)
+        train, planned = ours.budgeted(interface, budget)
+        peak = max(ours.train(train, planned))
+        ours.assert_equals(eager)
+        assert peak <= halved
+        assert planned.plan.peak_bytes - peak <= max(0.02 * peak, 2e6) + allowance

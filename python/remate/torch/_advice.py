@@ -10,7 +10,7 @@ from remate._errors import UnsupportedError
 from remate.torch import _private
 from remate.torch._planning import distinct_bytes
 
-_NOTABLE_SHARE = 0.05  # of what a step holds beside its resident tensors
+_NOTABLE_SHARE = 0.03  # of what a step holds beside its resident tensors
 _REMEDIES = {
     "past_key_values": ("a key/value cache", "set model.config.use_cache = False"),
     "hidden_states": ("every layer's hidden states", "pass output_hidden_states=False"),

@@ -1,6 +1,7 @@
 """The device that trains: its free memory and its random generator."""
 
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 
 import torch
 
@@ -45,6 +46,10 @@ def kernel_setting(device: torch.device) -> str:
         parts += [cudnn.version(), cudnn.enabled, cudnn.benchmark, cudnn.deterministic]
         parts.append(cudnn.conv.fp32_precision)
     return repr(parts)
+
+
+def forked_random_state(device: torch.device) -> AbstractContextManager[None]:
+    return torch.random.fork_rng([device] if device.type == "cuda" else [])
 
 
 def generator(device: torch.device) -> torch.Generator:

@@ -70,9 +70,13 @@ class Intercepted:
 
     Dynamo checks on each call that shapes, modes and attributes are as they were traced, and
     replays the function's side effects on Python objects.
+
+    A model may take another path, with other rounding, if it knows that it is being compiled. So
+    it is not told, unless it has no graph otherwise and the results do not matter.
     """
 
-    def __init__(self, run_region: RunRegion) -> None:
+    def __init__(self, run_region: RunRegion, *, is_exact: bool = True) -> None:
+        self._is_exact, self._is_told = is_exact, False
         method = weakref.WeakMethod(run_region)
         graphs: list[_Graph] = []
         self._graphs = graphs
@@ -88,10 +92,17 @@ class Intercepted:
 
     def __call__(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         try:
-            with running(), _private.dynamo_settings(any_size=len(self._graphs) >= _EXACT_CAPTURES):
+            with (
+                running(),
+                _private.dynamo_settings(any_size=len(self._graphs) >= _EXACT_CAPTURES),
+                contextlib.nullcontext() if self._is_told else _private.unnoticed(),
+            ):
                 return self._compiled(function, args, kwargs)
         except _private.DYNAMO_ERRORS as error:
-            raise NotOneGraphError(f"Dynamo says: {error}") from error
+            if self._is_exact or self._is_told:
+                raise NotOneGraphError(f"Dynamo says: {error}") from error
+        self._is_told = True
+        return self(function, args, kwargs)
 
 
 def never_ran() -> UnsupportedError:

@@ -125,7 +125,9 @@ def _shadow(optimizer: Optimizer, parameters: Sequence[torch.Tensor]) -> Optimiz
     shadow = object.__new__(type(optimizer))
     memo = {id(each): twins.get(id(each), each) for each in parameters_of(optimizer)}
     for key, value in vars(optimizer).items():
-        if key not in ("state", "param_groups", "step") and not key.endswith("_hooks"):
+        if key.endswith("_hooks"):  # a subclass's step may call its parent's, which runs these
+            vars(shadow)[key] = {}
+        elif key not in ("state", "param_groups", "step"):
             vars(shadow)[key] = copy.deepcopy(value, memo)
     shadow.param_groups, shadow.state = groups, defaultdict(dict)
     return shadow

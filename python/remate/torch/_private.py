@@ -16,6 +16,7 @@ try:
     import torch._dynamo
     import torch.utils.checkpoint
     from torch._C._autograd import _disable_profiler_legacy, _enable_profiler_legacy
+    from torch._dynamo.variables.torch import tracing_state_functions
     from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
     from torch.autograd import profiler_legacy
     from torch.optim.optimizer import (
@@ -64,6 +65,13 @@ def dynamo_settings(*, any_size: bool) -> Any:
             ignoring: {method for method in loggers if method is not None},
         }
     )
+
+
+def unnoticed() -> Any:
+    """Dynamo tells the code that asks that it is not being compiled."""
+    answers = tracing_state_functions()
+    names = ("is_compiling", "is_dynamo_compiling", "is_exporting")
+    return mock.patch.dict(answers, {each: False for each in answers if each.__name__ in names})
 
 
 _LOGGER_METHODS = ("debug", "info", "warning", "warning_once", "info_once")

@@ -1,5 +1,6 @@
 """Measures each distinct op alone: its time and its workspace."""
 
+import functools
 import re
 import time
 from collections.abc import Mapping, Sequence
@@ -110,7 +111,7 @@ def _complete(
         typed = [(size, dtype and getattr(torch, dtype)) for size, dtype in outputs]
         findings.setdefault(key, _Finding(Probe(seconds, workspace), typed))
     lasting, is_news = {}, False
-    with _private.below_autograd(), torch.random.fork_rng([device] if device.type == "cuda" else []):
+    with _private.below_autograd(), _device.forked_random_state(device):
         for node in nodes:
             key = _key(node)  # anew, since an earlier finding may have corrected an input's type
             is_new = key not in findings
@@ -145,4 +146,5 @@ class Prober:
         measured = [node for node in nodes if not node.is_view and (node.outputs or node.writes)]
         setting = _device.kernel_setting(device)
         findings = self._findings.setdefault(setting, {})
-        _meter.where_readable(device, lambda: _complete(findings, measured, residents, device, setting))
+        complete = functools.partial(_complete, findings, measured, residents, device, setting)
+        _meter.where_readable(device, complete)

@@ -14,7 +14,7 @@ from remate._profiling import check_counts
 from remate.torch import _device, _optimizer, _private, _state
 from remate.torch._inference import inference_records
 from remate.torch._planning import BASELINE, Outline, OutlinePlanner, Planned, distinct_bytes
-from remate.torch._step import Loss, _check_arguments, compile_step
+from remate.torch._step import Loss, Step, _check_arguments
 from remate.torch._stopwatch import Stopwatch
 
 
@@ -81,10 +81,10 @@ def profile(
     if optimizer is None:
         optimizer = torch.optim.SGD(module.parameters(), lr=1e-6)  # too small to diverge
     stepping = _optimizer.given_or_named(optimizer, module.parameters())
-    step = compile_step(module, loss, stepping, budget)
     planner = Planner(budget, BASELINE, verbose=0, time_limit=None, seed=0)
-    step._needs_one_graph = True  # only such a plan's steps can be timed
-    step._planner = _WatchedPlanner(planner, stopwatch)
+    watched = _WatchedPlanner(planner, stopwatch)
+    # Only a traced plan's steps can be timed.
+    step = Step(module, loss, stepping, watched, False, None, needs_one_graph=True)
     train = functools.partial(step, *args, **kwargs)
     with _state.preserved(module, stepping):
         runs = [stopwatch.time(train) for _ in range(1 + warmup + steps)][-steps:]

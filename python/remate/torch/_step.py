@@ -64,6 +64,7 @@ def _check_arguments(model: Any, loss: Any) -> None:
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     if loss is not None and not callable(loss):
         raise TypeError(f"loss must be callable or None, not {type(loss).__name__}")
+    _advice.check_parameters(model)
 
 
 def _call(intercepted: Callable[..., Any], model: Any, loss: Loss, *rest: Any) -> Any:
@@ -109,16 +110,18 @@ class Step:
         planner: OutlinePlanner,
         predictions: bool,
         max_grad_norm: float | None,
+        *,
+        needs_one_graph: bool = False,
     ) -> None:
         self._model, self._loss, self._optimizer = model, loss, optimizer
         self._planner = planner
         self._predictions = predictions
         self._max_grad_norm = max_grad_norm
-        self._intercepted = _dynamo.Intercepted(self._run)
+        self._intercepted = _dynamo.Intercepted(self._run, is_exact=not needs_one_graph)
         self._variants: WeakKeyDictionary[Region, dict[Any, Planned]] = WeakKeyDictionary()
         self._eager: EagerEngine | None = None
         self._latest: tuple[_core.Plan, _core.Graph] | None = None
-        self._needs_one_graph = False
+        self._needs_one_graph = needs_one_graph
         self._steps_taken = 0
 
     @property
@@ -240,7 +243,6 @@ def compile_step(
     _check_arguments(model, loss)
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"optimizer must be a torch.optim object, not {type(optimizer).__name__}")
-    _advice.check_parameters(model)
     planner = make_planner(budget, verbose, time_limit, seed, costs)
     return Step(model, loss, optimizer, planner, predictions, max_grad_norm)
 
@@ -286,7 +288,7 @@ def capture(
         )
     capturer = _Capturer(model, optimizer, probe)
     with contextlib.suppress(capturer.DoneError):
-        _call(_dynamo.Intercepted(capturer.run), model, loss, False, args, kwargs)
+        _call(_dynamo.Intercepted(capturer.run, is_exact=False), model, loss, False, args, kwargs)
     if capturer.graph is None:
         raise _dynamo.never_ran()
     return capturer.graph

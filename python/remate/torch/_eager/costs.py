@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from remate._probing import assume_probe
-from remate.torch import _meter, _private
+from remate.torch import _device, _meter, _private
 from remate.torch._eager.tape import Call, View, map_arguments
 from remate.torch._nodes import Layout
 
@@ -218,7 +218,7 @@ def _probe_node(
     own = {view: view.on(view.cell.storage) if is_at_hand(view) else _zeros(view) for view in saved}
     stand_ins.update(own)
     try:
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        with _device.forked_random_state(device):
             run = functools.partial(_as_engine_would, node, inputs, wanted)
             outputs, seconds, peak = _timed(device, run)
     finally:
