@@ -5,6 +5,7 @@ project(remate VERSION ${remate_version} LANGUAGES CXX)
 
 option(REMATE_BUILD_TESTS "Build the C++ tests" OFF)
 option(REMATE_BUILD_PYTHON "Build the Python extension" OFF)
+option(REMATE_BUILD_LIBTORCH "Build the front end for libtorch" OFF)
 option(REMATE_WITH_HIGHS "Use HiGHS, if it is found, for the integer programs" ON)
 option(REMATE_WARNINGS_AS_ERRORS "Fail on compiler warnings" OFF)
 
@@ -19,13 +20,17 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
+# Most of a file's compile time goes on headers, so each folder compiles as one unit.
+set(CMAKE_UNITY_BUILD ON CACHE BOOL "Compile the files of a folder together")
+
+include(GNUInstallDirs)
 include(cmake/Dependencies.cmake)
 include(cmake/Highs.cmake)
 
 # What the project's own targets compile with: private headers, libraries and warnings.
 add_library(remate_internal INTERFACE)
 target_include_directories(remate_internal INTERFACE src)
-target_link_libraries(remate_internal INTERFACE remate_json remate_fmt Threads::Threads)
+target_link_libraries(remate_internal INTERFACE remate_json remate_fmt)
 target_compile_options(remate_internal INTERFACE -Wall -Wextra -Wshadow
   -Wno-missing-field-initializers $<$<BOOL:${REMATE_WARNINGS_AS_ERRORS}>:-Werror>)
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
@@ -33,11 +38,19 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LES
 endif()
 
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/*.cpp)
-add_library(remate_core STATIC ${core_sources})
+list(FILTER core_sources EXCLUDE REGEX "/src/libtorch/[a-z_]+\\.cpp$")
+add_library(remate_core STATIC ${core_sources} cmake/fmt_library.cpp)
 add_library(remate::remate ALIAS remate_core)
-target_include_directories(remate_core PUBLIC include)
+set_target_properties(remate_core PROPERTIES EXPORT_NAME remate UNITY_BUILD_MODE GROUP)
+foreach(source IN LISTS core_sources)
+  cmake_path(GET source PARENT_PATH folder)
+  cmake_path(GET folder FILENAME folder)
+  set_source_files_properties("${source}" PROPERTIES UNITY_GROUP "${folder}")
+endforeach()
+target_include_directories(remate_core PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>")
 target_compile_features(remate_core PUBLIC cxx_std_20)
-target_link_libraries(remate_core PRIVATE remate_internal ZLIB::ZLIB)
+target_link_libraries(remate_core PRIVATE
+  $<BUILD_INTERFACE:remate_internal> Threads::Threads ZLIB::ZLIB)
 set_source_files_properties(src/version.cpp PROPERTIES
   COMPILE_DEFINITIONS REMATE_VERSION="${PROJECT_VERSION}")
 include(cmake/Page.cmake)
@@ -52,7 +65,11 @@ add_subdirectory(cli)
 if(REMATE_BUILD_PYTHON)
   add_subdirectory(python)
 endif()
+if(REMATE_BUILD_LIBTORCH)
+  add_subdirectory(src/libtorch)
+endif()
 if(REMATE_BUILD_TESTS)
   enable_testing()
   add_subdirectory(tests/cpp)
 endif()
+include(cmake/Install.cmake)

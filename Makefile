@@ -1,45 +1,87 @@
 # Each target first sets up what it lacks, inside .venv and build/.
 
 PYTHON ?= python3
+# Debian's dataset-fashion-mnist, or any folder with MNIST's four files.
+IMAGES ?= /usr/share/datasets/fashion-mnist
+JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile
+PYTEST := $(BIN)/python -m pytest
 BUILD := build/python
+SIDE_BY_SIDE = --no-print-directory --jobs=$(JOBS) --output-sync=target
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 CORE_FILES := CMakeLists.txt python/CMakeLists.txt $(shell find cmake include src cli python/bindings)
-CPP_FILES := $(shell find include src cli python/bindings tests -name '*.[ch]pp')
+CPP_FILES := $(shell find include src cli python/bindings tests examples benchmarks -name '*.[ch]pp')
 # Prints the requirements that pyproject.toml lists under the given keys, one a line.
 REQUIREMENTS = $(BIN)/python -c "import tomllib; \
 	print(*tomllib.load(open('pyproject.toml', 'rb'))$(1), sep='\n')"
 
-.PHONY: setup demo test test-cpp test-python lint format stubs
+SUITES := test-torch test-tensorflow test-cpp test-kernels test-python
+.PHONY: setup everything demo demo-cpp example-cpp test $(SUITES) gpu lint lint-python lint-cpp \
+	format stubs
 .DELETE_ON_ERROR:
 
-setup: .venv/.package .venv/.extra-tensorflow .venv/.extra-torch .venv/.extra-demo .venv/.extra-dev
+setup:
+	@$(MAKE) $(SIDE_BY_SIDE) everything
 
-demo: .venv/.package .venv/.extra-tensorflow .venv/.extra-demo
+everything: .venv/.extra-torch .venv/.package .venv/.extra-tensorflow .venv/.extra-demo .venv/.extra-dev
+
+demo:
+	@$(MAKE) $(SIDE_BY_SIDE) .venv/.package .venv/.extra-tensorflow .venv/.extra-demo
 	$(BIN)/python examples/keras_demo.py $(ARGS)
 
-test: test-cpp test-python
+demo-cpp:
+	@test -d "$(IMAGES)" || { echo "There is no $(IMAGES): install dataset-fashion-mnist," \
+		"or give a folder of MNIST-format files as IMAGES=..." >&2; exit 2; }
+	@$(MAKE) $(SIDE_BY_SIDE) example-cpp
+	build/example/train_images "$(IMAGES)" $(ARGS)
 
-test-cpp: $(BUILD)/.configured
-	cmake --build $(BUILD) --target remate_tests
-	ctest --test-dir $(BUILD) --output-on-failure --parallel 2
+# It is a project of its own, which sees only the installed package.
+example-cpp: $(BUILD)/.configured
+	cmake --build $(BUILD) --target remate_libtorch
+	cmake --install $(BUILD) --component development --prefix build/installed > /dev/null
+	cmake -S examples/cpp -B build/example -G Ninja --log-level=WARNING \
+		"-DCMAKE_PREFIX_PATH=$(CURDIR)/build/installed" -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
+	cmake --build build/example
 
-# Each framework gets its own process. oneDNN changes TensorFlow's kernels and its allocator.
-test-python: setup
-	$(BIN)/python -m pytest tests/python
-	$(BIN)/python -m pytest tests/torch
-	TF_ENABLE_ONEDNN_OPTS=1 $(BIN)/python -m pytest tests/tensorflow
-	TF_ENABLE_ONEDNN_OPTS=0 $(BIN)/python -m pytest tests/tensorflow -m "kernels and not slow"
+# Each framework gets its own process.
+test: setup
+	@$(MAKE) $(SIDE_BY_SIDE) $(SUITES)
 
-lint: setup $(BUILD)/.configured
-	clang-format --dry-run --Werror $(CPP_FILES)
+test-cpp: example-cpp
+	cmake --build $(BUILD) --target remate_tests remate_libtorch_tests
+	ctest --test-dir $(BUILD) --output-on-failure
+
+test-python: everything
+	$(PYTEST) tests/python
+
+test-torch: everything
+	$(PYTEST) tests/torch
+
+test-tensorflow: everything
+	TF_ENABLE_ONEDNN_OPTS=1 $(PYTEST) tests/tensorflow
+
+# oneDNN changes TensorFlow's kernels and its allocator.
+test-kernels: everything
+	TF_ENABLE_ONEDNN_OPTS=0 $(PYTEST) tests/tensorflow -m "kernels and not slow"
+
+gpu: .venv/.package .venv/.extra-torch .venv/.extra-dev
+	$(PYTEST) tests/torch/test_cuda.py
+	$(BIN)/python benchmarks/peers.py torch --device cuda
+
+lint: setup
+	@$(MAKE) $(SIDE_BY_SIDE) lint-cpp lint-python
+
+lint-python: everything
 	$(BIN)/python -m ruff check
 	$(BIN)/python -m ruff format --check
 	$(BIN)/python -m mypy
-	printf '%s\n' $(filter %.cpp,$(CPP_FILES)) | \
-		xargs -n 1 -P "$$(getconf _NPROCESSORS_ONLN)" clang-tidy --quiet -p $(BUILD)
+
+lint-cpp: example-cpp
+	clang-format --dry-run --Werror $(CPP_FILES)
+	run-clang-tidy -quiet -j $(JOBS) -p $(BUILD) '^(?!.*/(site-packages|_deps)/)'
+	clang-tidy --quiet -p build/example examples/cpp/train_images.cpp
 
 format: .venv/.extra-dev
 	clang-format -i $(CPP_FILES)
@@ -55,13 +97,14 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/.build-tools: pyproject.toml | $(BIN)/python
-	$(call REQUIREMENTS,['build-system']['requires']) > $@.txt
+	@$(call REQUIREMENTS,['build-system']['requires']) > $@.txt
 	$(PIP) cmake ninja -r $@.txt
 	@touch $@
 
-.venv/.extra-%: pyproject.toml | $(BIN)/python
-	$(call REQUIREMENTS,['project']['optional-dependencies']['$*']) > $@.txt
-	$(PIP) -r $@.txt
+# The extras share dependencies, so only one installs at a time.
+.venv/.extra-%: pyproject.toml | .venv/.build-tools
+	@$(call REQUIREMENTS,['project']['optional-dependencies']['$*']) > $@.txt
+	flock .venv/.installing $(PIP) -r $@.txt
 	@touch $@
 
 .venv/.package: .venv/.build-tools $(CORE_FILES)
@@ -69,7 +112,7 @@ $(BIN)/python:
 	@touch $@
 
 # The tests link to the core that the package was built from, so it compiles once.
-$(BUILD)/.configured: .venv/.package
+$(BUILD)/.configured: .venv/.package .venv/.extra-torch
 	test -f $(BUILD)/CMakeCache.txt || { rm .venv/.package && $(MAKE) .venv/.package; }
-	cmake -S . -B $(BUILD) -DREMATE_BUILD_TESTS=ON --log-level=WARNING
+	cmake -S . -B $(BUILD) -DREMATE_BUILD_TESTS=ON -DREMATE_BUILD_LIBTORCH=ON --log-level=WARNING
 	@touch $@

@@ -1,6 +1,6 @@
 file(GLOB cli_sources CONFIGURE_DEPENDS *.cpp)
 add_executable(remate_cli ${cli_sources})
-set_target_properties(remate_cli PROPERTIES OUTPUT_NAME remate
+set_target_properties(remate_cli PROPERTIES OUTPUT_NAME remate UNITY_BUILD_BATCH_SIZE 0
   RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
 target_link_libraries(remate_cli PRIVATE remate_core remate_internal)
 
@@ -13,7 +13,7 @@ for n in s.get_scheme_names() if n.startswith(('posix', 'deb', 'rpm'))}, '..', s
   list(SORT package_paths)
   list(TRANSFORM package_paths REPLACE "(.+)" "$ORIGIN/\\1/remate")
   set_target_properties(remate_cli PROPERTIES INSTALL_RPATH "${package_paths}")
-  install(TARGETS remate_cli DESTINATION "${SKBUILD_SCRIPTS_DIR}")
+  install(TARGETS remate_cli DESTINATION "${SKBUILD_SCRIPTS_DIR}" COMPONENT wheel)
 else()
   install(TARGETS remate_cli)
 endif()

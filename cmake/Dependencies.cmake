@@ -19,13 +19,13 @@ endif()
 
 find_path(REMATE_PIP_FMT fmt/format.h PATHS ${python_paths}
   PATH_SUFFIXES cmeel.prefix/include NO_DEFAULT_PATH NO_CACHE)
+add_library(remate_fmt INTERFACE)
 if(REMATE_PIP_FMT)
-  add_library(remate_fmt STATIC "${CMAKE_CURRENT_LIST_DIR}/fmt_library.cpp")
-  target_include_directories(remate_fmt SYSTEM PUBLIC "${REMATE_PIP_FMT}")
+  target_include_directories(remate_fmt SYSTEM INTERFACE "${REMATE_PIP_FMT}")
 else()
   find_package(fmt 9 REQUIRED)
-  add_library(remate_fmt INTERFACE)
-  target_link_libraries(remate_fmt INTERFACE fmt::fmt)
+  target_include_directories(remate_fmt SYSTEM INTERFACE
+    $<TARGET_PROPERTY:fmt::fmt,INTERFACE_INCLUDE_DIRECTORIES>)
 endif()
 
 # PyPI's zlib serves only to build. What is installed loads the system's, as Python itself does.

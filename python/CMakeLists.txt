@@ -5,10 +5,12 @@ find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB binding_sources CONFIGURE_DEPENDS bindings/*.cpp)
 nanobind_add_module(_core NB_SUPPRESS_WARNINGS ${binding_sources})
+set_target_properties(_core PROPERTIES UNITY_BUILD_BATCH_SIZE 0)
+set_target_properties(nanobind-static PROPERTIES UNITY_BUILD OFF)
 target_link_libraries(_core PRIVATE remate_core remate_internal)
 if(LINUX)
   # The frameworks carry their own fmt; ours must not meet them.
   target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
   set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN")  # where HiGHS is
 endif()
-install(TARGETS _core LIBRARY DESTINATION remate)
+install(TARGETS _core LIBRARY DESTINATION remate COMPONENT wheel)

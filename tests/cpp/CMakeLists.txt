@@ -7,6 +7,7 @@ FetchContent_MakeAvailable(GTest)
 file(GLOB test_sources CONFIGURE_DEPENDS *.cpp)
 add_executable(remate_tests ${test_sources})
 target_link_libraries(remate_tests PRIVATE remate_core remate_internal GTest::gtest_main)
+set_target_properties(remate_tests PROPERTIES UNITY_BUILD_BATCH_SIZE 0)
 # Tests spend their time in the core, and compile in half the time this way.
 target_compile_options(remate_tests PRIVATE -O1)
 
@@ -16,3 +17,11 @@ set_source_files_properties(milp_test.cpp PROPERTIES
 include(GoogleTest)
 gtest_discover_tests(remate_tests DISCOVERY_MODE PRE_TEST
   PROPERTIES ENVIRONMENT REMATE_CACHE_DIR=off)
+
+if(REMATE_BUILD_LIBTORCH)
+  add_executable(remate_libtorch_tests ../libtorch/step_test.cpp)
+  target_link_libraries(remate_libtorch_tests PRIVATE remate::libtorch GTest::gtest_main)
+  target_compile_options(remate_libtorch_tests PRIVATE -O0)
+  gtest_discover_tests(remate_libtorch_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
+    PROPERTIES ENVIRONMENT REMATE_CACHE_DIR=off ENVIRONMENT_MODIFICATION OMP_WAIT_POLICY=set:passive)
+endif()

@@ -1,0 +1,52 @@
+// One call of an op, with its tensors taken out.
+#pragma once
+
+#include <ATen/core/Generator.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/core/stack.h>
+
+#include <functional>
+#include <string>
+#include <vector>
+
+namespace remate::libtorch {
+
+using Tensors = std::vector<at::Tensor>;
+
+// The defined tensors among these values, lists included.
+Tensors tensors_in(const torch::jit::Stack& values);
+
+// The same values around other tensors, which come in the order of tensors_in.
+torch::jit::Stack with_tensors(const torch::jit::Stack& values, const Tensors& tensors);
+
+class Call {
+ public:
+  // Takes the op's arguments off the stack, and hands back their tensors.
+  Call(const c10::OperatorHandle& op, torch::jit::Stack& stack, Tensors& inputs);
+
+  torch::jit::Stack operator()(const Tensors& inputs) const;
+
+  const std::string& name() const { return op_.schema().name(); }  // "aten::add"
+  std::string kind() const;                                        // "add"
+  bool has_tag(at::Tag tag) const { return op_.hasTag(tag); }
+  bool only_views() const;
+  bool draws() const;
+  at::Generator generator(at::Device device) const;
+
+  // Places among the inputs.
+  const std::vector<std::size_t>& writes() const { return writes_; }
+  const std::vector<std::size_t>& statistics() const { return statistics_; }
+
+  // Equal for calls that run the same kernel on the same sizes.
+  std::string key(const Tensors& inputs) const;
+
+ private:
+  const c10::IValue* named(const char* argument) const;
+
+  c10::OperatorHandle op_;
+  torch::jit::Stack arguments_;  // their tensors are placeholders
+  std::vector<std::size_t> writes_;
+  std::vector<std::size_t> statistics_;  // running ones, whose update the schema hides
+};
+
+}  // namespace remate::libtorch

@@ -1,0 +1,282 @@
+#include "libtorch/recorder.hpp"
+
+#include <c10/util/ScopeExit.h>
+#include <c10/util/strides.h>
+#include <torch/library.h>
+
+#include <algorithm>
+
+#include "remate/libtorch.hpp"
+
+namespace remate::libtorch {
+namespace {
+
+// Below autograd and above the backends. Only PyTorch's Python package has a use for it.
+constexpr c10::DispatchKey spare_key = c10::DispatchKey::Fake;
+
+thread_local Recorder* recording = nullptr;
+
+void fallback(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const c10::impl::ExcludeDispatchKeyGuard not_again(spare_key);
+  const at::AutoDispatchBelowADInplaceOrView below_autograd;
+  const c10::impl::ExcludeDispatchKeyGuard no_casts(c10::autocast_dispatch_keyset);
+  if (recording == nullptr) throw UnsupportedError("the step calls ops from another thread");
+  recording->intercept(op, *stack);
+}
+
+void install_fallback() {
+  static const torch::Library library = [] {
+    if (c10::Dispatcher::singleton().hasBackendFallbackForDispatchKey(spare_key)) {
+      throw UnsupportedError("this process has loaded PyTorch for Python: use remate.torch");
+    }
+    torch::Library made(torch::Library::IMPL, "_", spare_key, __FILE__, __LINE__);
+    made.fallback(torch::CppFunction::makeFromBoxedFunction<&fallback>());
+    return made;
+  }();
+}
+
+const c10::StorageImpl* storage_of(const at::Tensor& tensor) {
+  return tensor.storage().unsafeGetStorageImpl();
+}
+
+ValueRecord record_of(const Layout& layout, Bytes bytes) {
+  return {.shape = layout.shape, .bytes = bytes};
+}
+
+// The view that lies in the storage of `base` as `layout` does in that of `root`.
+at::Tensor view_like(const at::Tensor& base, const Layout& layout, const Layout& root) {
+  const auto item_bytes = static_cast<Bytes>(elementSize(root.dtype));
+  return layout.on(base.storage(), (base.storage_offset() - root.offset) * item_bytes);
+}
+
+// These read only their input's layout. As they stand they would keep its storage needed.
+std::optional<Action> as_filler(const std::string& kind, const Layout& layout) {
+  static const std::map<std::string, std::optional<int>> fillers{
+      {"empty_like", {}}, {"new_empty", {}}, {"new_empty_strided", {}},
+      {"zeros_like", 0},  {"new_zeros", 0},  {"ones_like", 1},
+      {"new_ones", 1}};
+  const auto found = fillers.find(kind);
+  if (found == fillers.end()) return std::nullopt;
+  return Action{[layout, filler = found->second](Tensors&, bool) -> Tensors {
+    return {filler ? layout.empty().fill_(*filler) : layout.empty()};
+  }};
+}
+
+Action as_action(const Call& call, const Finding& finding) {
+  std::vector<std::size_t> fresh;
+  for (std::size_t at = 0; at < finding.outputs.size(); ++at) {
+    if (!finding.outputs[at].input) fresh.push_back(at);
+  }
+  return {[call, fresh](Tensors& inputs, bool is_repeat) {
+    for (const std::size_t at : call.statistics()) {
+      if (is_repeat) inputs[at] = inputs[at].clone();
+    }
+    const Tensors results = tensors_in(call(inputs));
+    Tensors outputs;
+    for (const std::size_t at : fresh) outputs.push_back(results.at(at));
+    return outputs;
+  }};
+}
+
+void refuse_if_data_matters(const Call& call, const Tensors& inputs) {
+  if (call.has_tag(at::Tag::data_dependent_output)) {
+    const std::string hint = call.kind() == "_local_scalar_dense" ? " (that is, item())" : "";
+    throw UnsupportedError(call.name() + hint +
+                           " reads a tensor's values, and it has none while Remate captures the "
+                           "step: move that out of the model and the loss");
+  }
+  const auto is_mask = [](const at::Tensor& input) { return input.scalar_type() == at::kBool; };
+  const bool is_sized_by_data = call.kind() != "index" || std::ranges::any_of(inputs, is_mask);
+  if (call.has_tag(at::Tag::dynamic_output_shape) && is_sized_by_data) {
+    throw UnsupportedError("the size of the output of " + call.name() + " depends on data");
+  }
+  if (call.kind().starts_with("resize") || call.kind() == "set_" ||
+      call.name().find("c10d") != std::string::npos) {
+    throw UnsupportedError("Remate cannot plan " + call.name());
+  }
+}
+
+}  // namespace
+
+Recorder::Root& Recorder::add_root(const at::Tensor& tensor, ValueId value) {
+  Root root{tensor.storage().getWeakStorageImpl(), value, Layout::of(tensor)};
+  return roots_.emplace(storage_of(tensor), std::move(root)).first->second;
+}
+
+at::Tensor Recorder::add_batch(const at::Tensor& tensor) {
+  const Layout layout = Layout::of(tensor).from_start();
+  at::Tensor ghost = layout.ghost(layout.bytes());
+  // One that is cut from a larger tensor counts only its own elements.
+  const Bytes bytes = std::min(layout.bytes(), static_cast<Bytes>(tensor.nbytes()));
+  add_root(ghost, trace_.add_resident("batch", record_of(layout, bytes))).real = tensor;
+  return ghost;
+}
+
+void Recorder::add_weight(const std::string& name, const at::Tensor& tensor) {
+  if (!tensor.defined() || roots_.contains(storage_of(tensor))) return;
+  const auto bytes = static_cast<Bytes>(tensor.storage().nbytes());
+  Root& root =
+      add_root(tensor, trace_.add_resident(name, record_of(Layout::of(tensor), bytes), tensor));
+  root.real = tensor;
+  root.layer = name.substr(0, name.find('.') == std::string::npos ? 0 : name.rfind('.'));
+}
+
+Recorder::Root& Recorder::root_of(const at::Tensor& tensor) {
+  Layout::of(tensor);  // only a dense one has a storage
+  add_weight("constant", tensor);
+  return roots_.at(storage_of(tensor));
+}
+
+at::Tensor Recorder::real_for(const at::Tensor& tensor) {
+  const Root& root = root_of(tensor);
+  if (!root.real.defined()) return {};
+  const Layout layout = Layout::of(tensor);
+  return layout == root.layout ? root.real : view_like(root.real, layout, root.layout);
+}
+
+ValueId Recorder::value_of(const at::Tensor& tensor) {
+  const Root& root = root_of(tensor);
+  const Layout layout = Layout::of(tensor);
+  if (layout == root.layout) return root.value;
+  ValueRecord view = record_of(layout, static_cast<Bytes>(tensor.nbytes()));
+  view.view_of = root.value;
+  const auto rebuild = [layout, whole = root.layout](Tensors& inputs, bool) -> Tensors {
+    return {view_like(inputs.front(), layout, whole)};
+  };
+  return trace_.add_node({.kind = "view", .inputs = {root.value}, .outputs = {view}}, {rebuild})[0];
+}
+
+ValueId Recorder::own_gradient(const at::Tensor& gradient, const at::Tensor& weight) {
+  Root& root = root_of(gradient);
+  const ValueId value = value_of(gradient);
+  Layout wanted = Layout::of(weight).from_start();
+  if (!weight.is_non_overlapping_and_dense())
+    wanted.strides = at::IntArrayRef(c10::contiguous_strides(wanted.shape)).vec();
+  bool is_alike = gradient.storage().nbytes() == gradient.nbytes();
+  for (std::int64_t axis = 0; axis < gradient.dim(); ++axis) {
+    is_alike =
+        is_alike && (gradient.size(axis) == 1 || gradient.stride(axis) == wanted.strides[axis]);
+  }
+  // An optimizer may keep a gradient as its state, and change it.
+  if (is_alike && !root.real.defined() && !std::exchange(root.is_gradient, true)) return value;
+  const auto copy = [wanted](Tensors& inputs, bool) -> Tensors {
+    return {wanted.empty().copy_(inputs.front())};
+  };
+  const NodeRecord record{.kind = "clone",
+                          .phase = Phase::backward,
+                          .inputs = {value},
+                          .outputs = {record_of(wanted, wanted.bytes())}};
+  return trace_.add_node(record, {copy}).front();
+}
+
+NodeRecord Recorder::describe(const Call& call, const Tensors& inputs) {
+  NodeRecord record{.kind = call.kind(), .phase = phase_};
+  for (std::size_t at = 0; at < inputs.size(); ++at) {
+    record.inputs.push_back(value_of(inputs[at]));
+    Root& root = root_of(inputs[at]);
+    if (!root.layer.empty()) layer_ = root.layer;
+    if (std::ranges::count(call.statistics(), at) > 0) continue;
+    const bool ignores_statistics = call.kind().ends_with("batch_norm_backward");
+    if (root.last_advance && !ignores_statistics) {
+      throw UnsupportedError(call.name() + " uses a running statistic after its BatchNorm has");
+    }
+    root.is_read = root.is_read || !ignores_statistics;
+  }
+  record.layer = layer_;
+  for (const std::size_t at : call.writes()) record.writes.push_back(record.inputs[at]);
+  if (call.draws()) record.effect = Effect::random;
+
+  // A norm may repeat, on copies of its statistics, if nothing else depends on them.
+  const auto is_shared = [&](std::size_t at) {
+    return root_of(inputs[at]).is_read || !root_of(inputs[at]).real.defined();
+  };
+  const bool runs_once = std::ranges::any_of(call.statistics(), is_shared);
+  for (const std::size_t at : call.statistics()) {
+    if (runs_once) {
+      record.writes.push_back(record.inputs[at]);
+      continue;
+    }
+    std::optional<NodeId>& last = root_of(inputs[at]).last_advance;
+    if (last) record.after.push_back(*last);
+    last = static_cast<NodeId>(trace_.actions.size());
+    record.effect = Effect::first;
+    record.workspace += static_cast<Bytes>(inputs[at].nbytes());
+  }
+  if (runs_once) record.effect = Effect::ordered;
+  return record;
+}
+
+torch::jit::Stack Recorder::add_call(const Call& call, const Tensors& inputs) {
+  Tensors real;
+  for (const at::Tensor& input : inputs) real.push_back(real_for(input));
+  const Finding& finding = prober_.find(call, inputs, real, device_);
+
+  NodeRecord record = describe(call, inputs);
+  record.seconds = finding.seconds;
+  record.workspace += finding.workspace;
+  Tensors results;
+  Tensors fresh;
+  for (const auto& [layout, storage_bytes, input] : finding.outputs) {
+    if (input && layout.shape != inputs[*input].sizes()) {
+      throw UnsupportedError(call.name() + " resizes the tensor that it writes to");
+    }
+    results.push_back(input ? inputs[*input] : layout.ghost(storage_bytes));
+    if (input) continue;
+    fresh.push_back(results.back());
+    record.outputs.push_back(record_of(layout, storage_bytes));
+  }
+  if (finding.results.empty() && record.writes.empty()) record.effect = Effect::ordered;  // a check
+
+  Action action = as_action(call, finding);
+  if (auto filler = fresh.empty() ? std::nullopt : as_filler(call.kind(), Layout::of(fresh[0]))) {
+    action = std::move(*filler);
+    record.inputs.clear();
+  }
+  if (call.draws()) action.generator = call.generator(device_);
+  const std::vector<ValueId> values = trace_.add_node(std::move(record), std::move(action));
+  for (std::size_t at = 0; at < fresh.size(); ++at) add_root(fresh[at], values[at]);
+  return with_tensors(finding.results, results);
+}
+
+// libtorch's attention compares its query, key and value, to learn whether they are one tensor.
+bool Recorder::add_comparison(const Call& call, const Tensors& inputs) {
+  if (inputs[0].sizes() != inputs[1].sizes()) return false;
+  if (inputs[0].is_alias_of(inputs[1]) && Layout::of(inputs[0]) == Layout::of(inputs[1]))
+    return true;
+  NodeRecord record = describe(call, inputs);
+  record.effect = Effect::ordered;
+  record.workspace = inputs[0].numel();
+  const auto check = [call](Tensors& given, bool) -> Tensors {
+    if (!call(given).front().toBool()) return {};
+    throw UnsupportedError(
+        "aten::equal found two separate tensors equal, and the step was "
+        "captured for when they differ");
+  };
+  trace_.add_node(std::move(record), {check});
+  return false;
+}
+
+void Recorder::intercept(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
+  Tensors inputs;
+  const Call call(op, stack, inputs);
+  torch::jit::Stack results;
+  if (call.name() == "aten::equal") {
+    results = {add_comparison(call, inputs)};
+  } else {
+    refuse_if_data_matters(call, inputs);
+    if (call.only_views()) root_of(inputs.front());
+    results = call.only_views() ? call(inputs) : add_call(call, inputs);
+  }
+  stack.insert(stack.end(), results.begin(), results.end());
+}
+
+void Recorder::record(Phase phase, const std::function<void()>& function) {
+  install_fallback();
+  phase_ = phase;
+  Recorder* const outer = std::exchange(recording, this);
+  const auto restore = c10::make_scope_exit([outer] { recording = outer; });
+  const c10::impl::IncludeDispatchKeyGuard intercepting(spare_key);
+  function();
+}
+
+}  // namespace remate::libtorch

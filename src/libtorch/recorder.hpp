@@ -1,0 +1,62 @@
+// Records the calls that reach the dispatcher below autograd, and answers them without data.
+#pragma once
+
+#include <c10/core/impl/LocalDispatchKeySet.h>
+
+#include <map>
+#include <string>
+
+#include "libtorch/layout.hpp"
+#include "libtorch/probe.hpp"
+#include "libtorch/trace.hpp"
+
+namespace remate::libtorch {
+
+class Recorder {
+ public:
+  Recorder(Trace& trace, Prober& prober, at::Device device)
+      : trace_(trace), prober_(prober), device_(device) {}
+
+  // Returns the ghost that stands for it. The batch is added before any weight.
+  at::Tensor add_batch(const at::Tensor& tensor);
+  void add_weight(const std::string& name, const at::Tensor& tensor);
+
+  // Every op that the function calls on this thread is recorded instead of run.
+  void record(Phase phase, const std::function<void()>& function);
+
+  ValueId value_of(const at::Tensor& tensor);
+
+  // A value that can be a weight's gradient: in the weight's layout, and with a storage of its own.
+  ValueId own_gradient(const at::Tensor& gradient, const at::Tensor& weight);
+
+  void intercept(const c10::OperatorHandle& op, torch::jit::Stack& stack);
+
+ private:
+  // The first tensor that was seen on a storage. All others are rebuilt as views of it.
+  struct Root {
+    c10::weak_intrusive_ptr<c10::StorageImpl> storage;  // so that no other gets its address
+    ValueId value = 0;
+    Layout layout;
+    at::Tensor real;  // if it is resident
+    std::string layer;
+    bool is_gradient = false;
+    bool is_read = false;  // by anything but a BatchNorm, as its running statistic
+    std::optional<NodeId> last_advance;
+  };
+
+  Root& add_root(const at::Tensor& tensor, ValueId value);
+  Root& root_of(const at::Tensor& tensor);
+  at::Tensor real_for(const at::Tensor& tensor);
+  NodeRecord describe(const Call& call, const Tensors& inputs);
+  torch::jit::Stack add_call(const Call& call, const Tensors& inputs);
+  bool add_comparison(const Call& call, const Tensors& inputs);
+
+  Trace& trace_;
+  Prober& prober_;
+  at::Device device_;
+  Phase phase_ = Phase::forward;
+  std::string layer_;  // of the weight that was read last
+  std::map<const c10::StorageImpl*, Root> roots_;
+};
+
+}  // namespace remate::libtorch

@@ -1,0 +1,64 @@
+#include "libtorch/replay.hpp"
+
+#include <ATen/core/LegacyTypeDispatch.h>
+
+#include <algorithm>
+
+#include "libtorch/layout.hpp"
+
+namespace remate::libtorch {
+namespace {
+
+// Views are rebuilt on the copy, so it keeps the strides and any gaps.
+at::Tensor copy_storage(const at::Tensor& tensor) {
+  const auto bytes = static_cast<Bytes>(tensor.storage().nbytes());
+  const Layout whole{
+      .shape = {bytes}, .strides = {1}, .dtype = at::kByte, .device = tensor.device()};
+  return Layout::of(tensor).on(whole.on(tensor.storage()).clone().storage());
+}
+
+}  // namespace
+
+Replay::Replay(Program program, Trace trace)
+    : program_(std::move(program)),
+      residents_(std::move(trace.residents)),
+      actions_(std::move(trace.actions)),
+      slot_count_(residents_.size()) {
+  for (const Instruction& instruction : program_.instructions)
+    slot_count_ += instruction.outputs.size();
+}
+
+void Replay::perform(const Instruction& instruction, Slots& slots) const {
+  using Kind = Instruction::Kind;
+  const auto& [kind, node, inputs, outputs, repeat] = instruction;
+  if (kind == Kind::free) {
+    for (const Slot slot : inputs) slots.tensors[slot].reset();
+  } else if (kind == Kind::copy) {
+    slots.tensors[outputs[0]] = copy_storage(slots.tensors[inputs[0]]);
+  } else if (kind == Kind::save_random) {
+    slots.states[outputs[0]] = actions_[node].generator->clone();
+  } else if (kind == Kind::restore_random) {
+    at::Generator generator = *actions_[node].generator;
+    generator.set_state(slots.states.at(inputs[0]).get_state());
+  } else {
+    Tensors given;
+    given.reserve(inputs.size());
+    for (const Slot slot : inputs) given.push_back(slots.tensors[slot]);
+    Tensors made = actions_[node].run(given, repeat);
+    for (std::size_t at = 0; at < outputs.size(); ++at)
+      slots.tensors[outputs[at]] = std::move(made[at]);
+  }
+}
+
+at::Tensor Replay::operator()(const Tensors& batch) const {
+  // The recorded ops have their casts and their gradients' ops among them.
+  const at::AutoDispatchBelowADInplaceOrView below_autograd;
+  const c10::impl::ExcludeDispatchKeyGuard no_casts(c10::autocast_dispatch_keyset);
+  Slots slots{residents_};
+  slots.tensors.resize(slot_count_);
+  std::ranges::copy(batch, slots.tensors.begin());
+  for (const Instruction& instruction : program_.instructions) perform(instruction, slots);
+  return slots.tensors[program_.results.front()];
+}
+
+}  // namespace remate::libtorch

@@ -1,0 +1,33 @@
+// Follows a plan's instructions.
+#pragma once
+
+#include <map>
+#include <vector>
+
+#include "libtorch/trace.hpp"
+#include "schedule/lower.hpp"
+
+namespace remate::libtorch {
+
+class Replay {
+ public:
+  Replay(Program program, Trace trace);
+
+  // Returns the program's first result.
+  at::Tensor operator()(const Tensors& batch) const;
+
+ private:
+  struct Slots {
+    Tensors tensors;
+    std::map<Slot, at::Generator> states;  // unlike a state tensor, a copy takes no tensor memory
+  };
+
+  void perform(const Instruction& instruction, Slots& slots) const;
+
+  Program program_;
+  Tensors residents_;
+  std::vector<Action> actions_;
+  std::size_t slot_count_;
+};
+
+}  // namespace remate::libtorch

@@ -1,0 +1,232 @@
+// Captures, plans and runs the step, once more for each new shape.
+#include <ATen/autocast_mode.h>
+#include <c10/core/AutogradState.h>
+#include <c10/util/ScopeExit.h>
+#include <torch/csrc/autograd/autograd.h>
+#include <torch/csrc/autograd/variable.h>
+
+#include <iostream>
+
+#include "libtorch/recorder.hpp"
+#include "libtorch/replay.hpp"
+#include "libtorch/update.hpp"
+#include "remate/libtorch.hpp"
+#include "report/table.hpp"
+#include "runtime/heap.hpp"
+#include "runtime/host_memory.hpp"
+#include "runtime/step_planner.hpp"
+
+namespace remate::libtorch {
+namespace {
+
+constexpr const char* baseline = "plain libtorch";
+constexpr Bytes bookkeeping_bytes = 16 << 10;   // a generator's state, and the optimizer's scalars
+constexpr Bytes cuda_library_bytes = 68 << 20;  // cuBLAS's workspace
+
+using Numbers = std::vector<std::int64_t>;
+
+void describe(const at::Tensor& tensor, Numbers& numbers) {
+  numbers.insert(numbers.end(), {tensor.dim(), static_cast<int>(tensor.scalar_type()),
+                                 static_cast<int>(tensor.device().type()), tensor.requires_grad()});
+  numbers.insert(numbers.end(), tensor.sizes().begin(), tensor.sizes().end());
+  numbers.insert(numbers.end(), tensor.strides().begin(), tensor.strides().end());
+}
+
+void describe_weight(const at::Tensor& weight, Numbers& numbers) {
+  if (!weight.defined()) return;
+  numbers.push_back(reinterpret_cast<std::intptr_t>(weight.unsafeGetTensorImpl()));
+  numbers.push_back(reinterpret_cast<std::intptr_t>(weight.storage().unsafeGetStorageImpl()));
+  numbers.push_back(weight.requires_grad() ? 1 : 0);
+}
+
+void check_batch(const Tensors& batch) {
+  for (const at::Tensor& tensor : batch) {
+    if (!tensor.defined()) throw InputError("a tensor of the batch is undefined");
+    if (tensor.layout() != at::kStrided) Layout::of(tensor);  // which says why not
+    if (tensor.requires_grad()) {
+      throw UnsupportedError(
+          "a tensor of the batch needs a gradient: detach it, or move the code "
+          "that makes it into the model");
+    }
+  }
+}
+
+}  // namespace
+
+class AnyStep::State {
+ public:
+  struct Variant {
+    Graph graph;
+    Plan plan;
+    Replay replay;
+  };
+
+  State(std::shared_ptr<torch::nn::Module> model, Loss loss, torch::optim::Optimizer& optimizer,
+        const Options& options)
+      : model_(std::move(model)),
+        loss_(std::move(loss)),
+        optimizer_(optimizer),
+        options_(options),
+        planner_(parse_budget(options.budget)) {}
+
+  at::Tensor train(const Tensors& batch) {
+    check_batch(batch);
+    const Tensors weights = weights_of(optimizer_);
+    for (const at::Tensor& weight : weights) weight.mutable_grad().reset();
+    Numbers key = situation(batch, weights);
+    auto found = variants_.find(key);
+    if (found == variants_.end()) {
+      found = variants_.emplace(std::move(key), make_variant(batch, weights)).first;
+    }
+    latest_ = &found->second;
+    return latest_->replay(batch);
+  }
+
+  const Variant& latest() const {
+    if (latest_ == nullptr) throw InputError("the step has no plan before its first call");
+    return *latest_;
+  }
+
+  void forget() {
+    latest_ = nullptr;
+    variants_.clear();
+  }
+
+ private:
+  // All that a capture depends on and that can be seen from outside.
+  Numbers situation(const Tensors& batch, const Tensors& weights) {
+    Numbers numbers = settings_of(optimizer_);
+    for (const at::Tensor& tensor : batch) describe(tensor, numbers);
+    for (const at::Tensor& weight : weights) describe_weight(weight, numbers);
+    for (const auto& module : model_->modules()) {
+      numbers.push_back(module->is_training() ? 1 : 0);
+      for (const at::Tensor& weight : module->parameters(false)) describe_weight(weight, numbers);
+      for (const at::Tensor& buffer : module->buffers(false)) describe_weight(buffer, numbers);
+    }
+    for (const at::DeviceType type : {at::kCPU, at::kCUDA}) {
+      const bool casts = at::autocast::is_autocast_enabled(type);
+      numbers.push_back(casts ? static_cast<int>(at::autocast::get_autocast_dtype(type)) : -1);
+    }
+    numbers.push_back(at::get_num_threads());
+    return numbers;
+  }
+
+  // Returns the loss.
+  ValueId capture(Trace& trace, const Tensors& batch, const Tensors& weights, at::Device device) {
+    Recorder recorder(trace, prober_, device);
+    Tensors ghosts;
+    for (const at::Tensor& tensor : batch) ghosts.push_back(recorder.add_batch(tensor));
+    for (const auto& named : model_->named_parameters()) recorder.add_weight(named.key(), *named);
+    for (const auto& named : model_->named_buffers()) recorder.add_weight(named.key(), *named);
+    Tensors wanted;
+    for (const at::Tensor& weight : weights) {
+      recorder.add_weight("weight", weight);
+      if (!weight.requires_grad()) continue;
+      if (!torch::autograd::impl::hooks(weight).empty()) {
+        throw UnsupportedError("compile_step cannot run a weight's gradient hooks");
+      }
+      wanted.push_back(weight);
+    }
+
+    // The recorder belongs to this thread, and autocast's cache must not keep ghosts.
+    c10::AutogradState& autograd = c10::AutogradState::get_tls_state();
+    const auto restore = c10::make_scope_exit([&autograd, before = autograd] {
+      autograd = before;
+      at::autocast::clear_cache();
+    });
+    autograd.set_multithreading_enabled(false);
+    autograd.set_grad_mode(true);
+    at::autocast::clear_cache();
+
+    at::Tensor loss;
+    recorder.record(Phase::forward, [&] { loss = loss_(ghosts); });
+    if (!loss.defined() || loss.numel() != 1) throw InputError("the loss must have one element");
+    Tensors gradients;
+    recorder.record(Phase::backward, [&] {
+      const c10::impl::ExcludeDispatchKeyGuard no_casts(c10::autocast_dispatch_keyset);
+      if (!loss.requires_grad() || wanted.empty()) return;
+      gradients = torch::autograd::grad({loss}, wanted, {}, false, false, true);
+    });
+    std::vector<Trained> trained;
+    for (std::size_t at = 0; at < gradients.size(); ++at) {
+      if (!gradients[at].defined()) continue;
+      const ValueId gradient = recorder.own_gradient(gradients[at], wanted[at]);
+      trained.push_back({wanted[at], recorder.value_of(wanted[at]), gradient});
+    }
+    if (trained.empty()) throw InputError("the loss depends on none of the optimizer's parameters");
+    const ValueId result = recorder.value_of(loss);
+    add_update(trace, optimizer_, trained, options_.optimizer_bytes);
+    return result;
+  }
+
+  Variant make_variant(const Tensors& batch, const Tensors& weights) {
+    const at::Device device = weights.empty() ? at::kCPU : weights.front().device();
+    if (!device.is_cpu() && !device.is_cuda()) {
+      throw UnsupportedError("Remate plans for the CPU or for one CUDA device, not for " +
+                             device.str());
+    }
+    Trace trace;
+    const ValueId loss = capture(trace, batch, weights, device);
+    trace.add_resident("bookkeeping",
+                       {.bytes = bookkeeping_bytes + (device.is_cuda() ? cuda_library_bytes : 0)});
+    Capture captured = trace.builder.build(model_->name(), {loss});
+
+    Bytes own_bytes = 0;
+    for (const at::Tensor& weight : weights) own_bytes += static_cast<Bytes>(weight.nbytes());
+    const auto usable_bytes = [&] {
+      if (device.is_cuda())
+        throw InputError("on a GPU, give the budget as a size instead of 'auto'");
+      trim_heap();  // what probing left behind is free
+      return free_host_bytes() + own_bytes;
+    };
+    const PlanOptions planning{.time_limit = options_.time_limit, .seed = options_.seed};
+    Plan plan = planner_.plan(captured.graph, usable_bytes, planning);
+    if (device.is_cpu()) keep_heap_tight_if_needed(plan.peak_bytes - own_bytes);
+    if (options_.verbose > 1 || (options_.verbose > 0 && plan.plain_peak_bytes > largest_shown_)) {
+      std::cout << plan_table(plan, baseline) << std::endl;
+    }
+    largest_shown_ = std::max(largest_shown_, plan.plain_peak_bytes);
+    Replay replay(lower(captured, plan.steps), std::move(trace));
+    return {std::move(captured.graph), std::move(plan), std::move(replay)};
+  }
+
+  std::shared_ptr<torch::nn::Module> model_;
+  Loss loss_;
+  torch::optim::Optimizer& optimizer_;
+  Options options_;
+  StepPlanner planner_;
+  Prober prober_;
+  std::map<Numbers, Variant> variants_;
+  const Variant* latest_ = nullptr;
+  Bytes largest_shown_ = 0;
+};
+
+AnyStep::AnyStep(std::shared_ptr<torch::nn::Module> model, Loss loss,
+                 torch::optim::Optimizer& optimizer, const Options& options)
+    : state_(std::make_unique<State>(std::move(model), std::move(loss), optimizer, options)) {}
+
+AnyStep::AnyStep(AnyStep&&) noexcept = default;
+AnyStep& AnyStep::operator=(AnyStep&&) noexcept = default;
+AnyStep::~AnyStep() = default;
+
+at::Tensor AnyStep::train(const std::vector<at::Tensor>& batch) {
+  return state_->train(batch);
+}
+
+const Plan& AnyStep::plan() const {
+  return state_->latest().plan;
+}
+
+const Graph& AnyStep::graph() const {
+  return state_->latest().graph;
+}
+
+std::string AnyStep::table() const {
+  return plan_table(plan(), baseline);
+}
+
+void AnyStep::forget() {
+  state_->forget();
+}
+
+}  // namespace remate::libtorch

@@ -1,0 +1,39 @@
+// A step as records for the core, each with the code that carries it out.
+#pragma once
+
+#include <ATen/core/Generator.h>
+
+#include <functional>
+#include <optional>
+#include <vector>
+
+#include "capture/builder.hpp"
+#include "libtorch/call.hpp"
+
+namespace remate::libtorch {
+
+struct Action {
+  std::function<Tensors(Tensors& inputs, bool is_repeat)> run;  // returns the node's outputs
+  std::optional<at::Generator> generator;
+};
+
+struct Trace {
+  GraphBuilder builder;
+  // The batch comes first. That, and bytes that are only set aside, are undefined here.
+  Tensors residents;
+  std::vector<Action> actions;  // for each node
+
+  ValueId add_resident(std::string name, ValueRecord record, at::Tensor tensor = {}) {
+    residents.push_back(std::move(tensor));
+    return builder.add_resident(std::move(name), std::move(record));
+  }
+
+  std::vector<ValueId> add_node(NodeRecord record, Action action) {
+    record.name = (record.layer.empty() ? "" : record.layer + "/") + record.kind + "_" +
+                  std::to_string(actions.size());
+    actions.push_back(std::move(action));
+    return builder.add_node(std::move(record));
+  }
+};
+
+}  // namespace remate::libtorch
