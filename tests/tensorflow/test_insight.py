@@ -126,6 +126,7 @@ def test_check_step_notices_a_step_that_does_not_repeat():
         def call(self, x):
             return x + tf.random.normal(tf.shape(x))
 
+    tf.random.set_seed(None)  # with one, each new function starts the same sequence
     model = keras.Sequential([layers.Dense(10, name="only"), Noisy()])  # not built yet
     step = compile_step(model, CROSS_ENTROPY, "sgd", "100%", verbose=0)
     result = check_step(step, floats(8, 16), integers(8))
