@@ -44,7 +44,7 @@ class Trainee:
 
     def reset(self):
         for variable, value in zip(self.variables, self._start, strict=True):
-            variable.assign(value)
+            variable.assign(tf.raw_ops.DeepCopy(x=value))  # or it may borrow NumPy's buffer
 
     def compile(self, budget, **options):
         options.setdefault("verbose", 0)

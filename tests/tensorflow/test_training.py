@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers, optimizers
+from tensorflow.python.framework import config
 
 import remate.tensorflow
 from keras_checks import CROSS_ENTROPY, Trainee, was_recomputed
@@ -12,13 +13,23 @@ from keras_models import CLASSES, floats, integers, perceptron, tower
 
 
 def embedded():
+    keras.utils.set_random_seed(0)
     tokens = keras.Input((32,), dtype="int32")
     x = tower(layers.Embedding(2000, 64)(tokens), 8)
     model = keras.Model(tokens, layers.Dense(CLASSES)(x))
     return model, integers(128, 32, below=2000), integers(128, 32)
 
 
+@pytest.fixture
+def deterministic():
+    """Or TensorFlow adds the updates of a repeated index in any order, in the plain step too."""
+    config.enable_op_determinism()
+    yield
+    config.disable_op_determinism()
+
+
 @pytest.mark.kernels
+@pytest.mark.usefixtures("deterministic")
 @pytest.mark.parametrize(
     "make_optimizer",
     [

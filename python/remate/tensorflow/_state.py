@@ -58,7 +58,8 @@ class PreparedCall:
             def restore() -> None:
                 file.seek(0)
                 for variable in self.variables.values():
-                    variable.assign(pickle.load(file))
+                    # Copied, or the variable may borrow NumPy's buffer until the next step.
+                    variable.assign(tf.raw_ops.DeepCopy(x=pickle.load(file)))
 
             try:
                 yield restore
