@@ -2,6 +2,7 @@
 
 import logging
 import random
+import weakref
 
 import pytest
 import torch
@@ -88,6 +89,10 @@ def test_a_model_takes_its_eager_path(interface):
     assert planned._eager is None if interface == "compile_step" else planned._compiled
 
 
+def test_a_language_model_without_a_mask_is_one_graph():
+    assert check("compile_step", torch_models.llama())._eager is None
+
+
 def test_a_padding_mask_chooses_attentions_kernel_as_it_does_eagerly():
     model, batch, _ = torch_models.llama()
     full = {**batch, "attention_mask": torch.ones_like(batch["input_ids"])}
@@ -130,6 +135,16 @@ def test_it_says_once_why_it_runs_eagerly(capsys):
         model.zero_grad()
     printed = capsys.readouterr().out
     assert (printed.count("is not one graph"), printed.count("Remate plan")) == (1, 1)
+
+
+def test_the_failed_trace_keeps_no_output():
+    def one_pass():
+        output = model(x)
+        return weakref.ref(output)
+
+    model, x, _ = perceptron(Branch())
+    remate.torch.limit_memory(model, "80%", verbose=0)
+    assert one_pass()() is None
 
 
 def test_a_gradient_inside_forward_is_refused():

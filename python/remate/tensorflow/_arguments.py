@@ -32,7 +32,7 @@ def _spec(leaf: Any) -> Any:
 
 def _identity(leaf: Any) -> Hashable:
     is_plain = leaf is None or isinstance(leaf, int | float | str | bytes | tf.DType)
-    return (type(leaf), leaf) if is_plain else id(leaf)
+    return (leaf.__class__.__name__, leaf) if is_plain else id(leaf)
 
 
 def flatten_call(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Hashable, list[Any]]:
@@ -43,7 +43,7 @@ def flatten_call(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Hashable,
     tensors = []
     for leaf in tf.nest.flatten((args, kwargs)):
         if _is_composite(leaf):
-            key.append(type(leaf))
+            key.append(leaf.__class__)
             parts = tf.nest.flatten(leaf, expand_composites=True)
         elif _is_array(leaf):
             parts = [tf.convert_to_tensor(leaf)]

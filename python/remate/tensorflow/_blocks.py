@@ -107,11 +107,11 @@ class Blocks:
         node.inputs = [selector, *passed]
 
         values = []
-        for results in zip(*choices, strict=True):
-            if any(each.holding and each.holding.is_optional for each in results):
-                value = _lists.one_of_branches(results)
+        for candidates in zip(*choices, strict=True):
+            if any(each.holding and each.holding.is_optional for each in candidates):
+                value = _lists.one_of_branches(candidates)
             else:
-                value = functools.reduce(functools.partial(_lists.either, node), results)
+                value = functools.reduce(functools.partial(_lists.either, node), candidates)
             is_input = value.tensor is not None or value in passed
             if not is_input and value.dtype == tf.resource:
                 raise unsupported(node, "its branches return different variables")

@@ -57,7 +57,7 @@ def link_pools(step: FlatStep) -> None:
         makers = {node.outputs[0]: node for node in each.nodes if node.outputs}
         for node in each.nodes:
             pool = makers.get(node.inputs[1]) if node.kind in _POOL_GRADIENTS else None
-            choices = pool and pool_choices(pool)
+            choices = pool_choices(pool) if pool else None
             if pool is None or choices is None:
                 continue
             if node.outputs[0].dtype != tf.float32:

@@ -168,7 +168,7 @@ def peak_memory(run_metadata: Any) -> dict[str, int]:
 
     The keys are "/cpu:0", "/gpu:0" and so on.
     """
-    changes = defaultdict(list)
+    changes: dict[str, list[tuple[int, int]]] = defaultdict(list)
     for device in run_metadata.step_stats.dev_stats:
         for node in device.node_stats:
             # The records give the size of the allocator's chunk, which may be twice the tensor's.

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
 
@@ -37,7 +38,7 @@ def free_bytes(device: torch.device) -> int:
 
 def kernel_setting(device: torch.device) -> str:
     """What chooses an op's kernel, besides its arguments."""
-    backends = torch.backends
+    backends: Any = torch.backends  # its modules make their attributes as they load
     parts = [torch.__version__, torch.get_num_threads(), backends.mkldnn.enabled]
     parts += [torch.are_deterministic_algorithms_enabled(), backends.mkldnn.matmul.fp32_precision]
     if device.type == "cuda":

@@ -44,7 +44,8 @@ def is_wrapped(model: torch.nn.Module) -> bool:
 
 def stored_parameters(model: torch.nn.Module) -> list[torch.Tensor]:
     """As the optimizer sees them. While a sharded module runs, it shows gathered ones instead."""
-    shards, replaced = [], set()
+    shards: list[torch.Tensor] = []
+    replaced: set[int] = set()
     for module in filter(is_sharded, model.modules()):
         for group in _private.shard_groups(module):
             shards += group.shards

@@ -135,6 +135,10 @@ class Loop:
         """At the start of its backward."""
         return self._company(inputs, owner)
 
+    def fetched_batches(self) -> int:
+        """Beside the one in hand. A trainer's loader is one ahead, to learn when the data ends."""
+        return int(_private.is_in_accelerate_loop() or _private.is_lightning_module(self.model))
+
     def settings(self) -> tuple[Any, ...]:
         """Changes whenever the surroundings might, for the same company."""
         given = self._optimizer

@@ -81,7 +81,7 @@ class _Lifetimes(_private.TorchDispatchMode):
     """Logs each storage from its making until Python lets go of it."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.events: list[tuple[int, int]] = []
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

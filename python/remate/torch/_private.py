@@ -16,6 +16,7 @@ try:
     import torch._dynamo
     import torch.utils.checkpoint
     from torch._C._autograd import _disable_profiler_legacy, _enable_profiler_legacy
+    from torch._dynamo.symbolic_convert import InstructionTranslator
     from torch._dynamo.variables.torch import tracing_state_functions
     from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
     from torch.autograd import profiler_legacy
@@ -67,13 +68,25 @@ def dynamo_settings(*, any_size: bool) -> Any:
     )
 
 
+def _eager_answers() -> dict[Any, Any]:
+    answers = tracing_state_functions()
+    frame = InstructionTranslator.current_tx().output.current_tx
+    askers = (each.f_globals.get("__name__", "") for each in (frame, frame.parent) if each)
+    if any(name.startswith(_HARMLESS_ASKERS) for name in askers):
+        return answers
+    names = ("is_compiling", "is_dynamo_compiling", "is_exporting")
+    return answers | {each: False for each in answers if each.__name__ in names}
+
+
 def unnoticed() -> Any:
     """Dynamo tells the code that asks that it is not being compiled."""
-    answers = tracing_state_functions()
-    names = ("is_compiling", "is_dynamo_compiling", "is_exporting")
-    return mock.patch.dict(answers, {each: False for each in answers if each.__name__ in names})
+    return mock.patch.object(
+        torch._dynamo.variables.torch, "tracing_state_functions", _eager_answers
+    )
 
 
+# Hugging Face asks in these only to avoid a ContextVar, which Dynamo cannot trace.
+_HARMLESS_ASKERS = ("transformers.utils.output_capturing", "kernels.")
 _LOGGER_METHODS = ("debug", "info", "warning", "warning_once", "info_once")
 
 
@@ -163,13 +176,13 @@ def input_count(node: Any) -> int:
 
 
 @functools.cache
-def _saved_names(kind: type) -> list[str]:
+def _saved_names(kind: Any) -> list[str]:
     return [name for name in dir(kind) if name.startswith("_raw_saved_")]
 
 
 def packed_by(node: Any) -> list[Any]:
     """What the hooks made of the tensors that an autograd node saved."""
-    slots = tree_leaves([getattr(node, name) for name in _saved_names(type(node))])
+    slots = tree_leaves([getattr(node, name) for name in _saved_names(node.__class__)])
     packed = [slot.data for slot in slots if slot is not None]
     return [each for each in packed if each is not None]
 
@@ -263,9 +276,10 @@ def without_checkpoints(on_call: Callable[[], None]) -> Iterator[None]:
 
     module = torch.utils.checkpoint
     names = [name for name in vars(module) if name.startswith("_checkpoint_without_reentrant_gen")]
+    patches: dict[str, Any] = dict.fromkeys(names, do_nothing_around)
     with (
         mock.patch.object(module.CheckpointFunction, "apply", call_plainly),
-        mock.patch.multiple(module, **dict.fromkeys(names, do_nothing_around)),
+        mock.patch.multiple(module, **patches),
     ):
         yield
 
@@ -303,6 +317,12 @@ def shard_groups(module: Any) -> list[ShardGroup]:
             )
         )
     return found
+
+
+def is_in_accelerate_loop() -> bool:
+    """Hugging Face's Trainer runs one."""
+    state = sys.modules.get("accelerate.state")
+    return bool(state and state.GradientState._shared_state and state.GradientState().in_dataloader)
 
 
 def is_lightning_module(model: torch.nn.Module) -> bool:

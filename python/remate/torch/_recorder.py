@@ -18,7 +18,7 @@ def _identity(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 class Recorder(_private.TorchDispatchMode):
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.nodes: list[Node] = []
         self.constants: dict[Value, torch.Tensor] = {}
         self.phase = Phase.FORWARD

@@ -91,6 +91,7 @@ def outline_turn(
         set_aside={
             **around.set_aside,
             "earlier passes": company.passes * (batch_bytes + 2 * output_bytes + written),
+            "the next batch": loop.fetched_batches() * batch_bytes,
             "labels": loss.label_bytes,
             "buffers for a replay": 2 * written + advanced,
         },

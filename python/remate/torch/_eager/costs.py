@@ -38,7 +38,8 @@ def _describe(argument: Any) -> Hashable:
         return argument.layout
     if isinstance(argument, list):
         return tuple(map(_describe, argument))
-    return type(argument) if isinstance(argument, float | torch.Generator) else argument
+    is_data = isinstance(argument, float | torch.Generator)
+    return type(argument).__name__ if is_data else argument
 
 
 def results_of(result: Any) -> Sequence[Any]:
@@ -166,10 +167,13 @@ class Costs:
     ) -> Cost:
         if name.startswith(_PASS_THROUGH) and len(given) == len(wanted):
             pairs = enumerate(zip(given, wanted, strict=True))
-            same = [view and asked and Gradient(view.layout, 0, at) for at, (view, asked) in pairs]
+            same = [
+                Gradient(view.layout, 0, at) if view and asked else None
+                for at, (view, asked) in pairs
+            ]
             return Cost(0, 0, 0, same)
         gradients = [
-            layout and Gradient(layout, layout.bytes, len(given) + at)
+            Gradient(layout, layout.bytes, len(given) + at) if layout else None
             for at, layout in enumerate(wanted)
         ]
         made = sum(layout.bytes for layout in wanted if layout)

@@ -1,6 +1,7 @@
 """Records, plans and hands over each eager pass."""
 
 import functools
+import gc
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
@@ -39,9 +40,13 @@ class EagerEngine:
         self._costs = Costs()
         self._habits: dict[Hashable, _Habit] = {}
         self._latest = _Habit()
+        self._is_new = True
 
     def __call__(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         loop = self.loop
+        if self._is_new:
+            self._is_new = False
+            gc.collect()  # Dynamo's error holds the caller's frames, and would keep its outputs
         batch = _private.tensors_in((args, kwargs))
         device = _device.training_device([*batch, *loop.model.parameters()])
         company = loop.begin_pass(batch)
@@ -49,7 +54,8 @@ class EagerEngine:
         habit = self._habits.get(situation, self._latest)
         around = loop.surroundings(company, ())
         # The loop's variables still hold the previous batch and outputs.
-        room = habit.budget_bytes - distinct_bytes([*around.held, *batch]) - distinct_bytes(batch)
+        room = habit.budget_bytes - distinct_bytes([*around.held, *batch])
+        room -= (1 + loop.fetched_batches()) * distinct_bytes(batch)
         room -= sum(around.set_aside.values()) + _device.overhead_bytes(device)
         room -= (1 + 2 * company.passes) * habit.output_bytes
         recorder = ForwardRecorder(self._costs, device, set().union(*habit.marks.values()), room)
@@ -130,6 +136,7 @@ class EagerEngine:
             "outputs": tape.output_bytes,
             "tensors that cannot be recomputed": tape.pinned_bytes,
             "earlier passes": company.passes * each_pass,
+            "the next batch": loop.fetched_batches() * batch_bytes,
             "labels": loss.label_bytes,
             "bookkeeping": _device.overhead_bytes(device),
             **around.set_aside,

@@ -34,7 +34,7 @@ class ForwardRecorder(_private.TorchDispatchMode):
         self, costs: Costs, device: torch.device, wanted: Container[int], room: int
     ) -> None:
         """It keeps the cells with `wanted` marks while all that it holds fits in `room`."""
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.tape = Tape()
         self.layers = [""]
         self.layer_of_backward: dict[int, str] = {}
