@@ -19,7 +19,7 @@ REQUIREMENTS = $(BIN)/python -c "import tomllib; \
 
 SUITES := test-torch test-tensorflow test-cpp test-kernels test-python
 .PHONY: setup everything demo demo-cpp example-cpp test $(SUITES) gpu lint lint-python lint-cpp \
-	format stubs
+	lint-libtorch format stubs
 .DELETE_ON_ERROR:
 
 setup:
@@ -71,17 +71,22 @@ gpu: .venv/.package .venv/.extra-torch .venv/.extra-dev
 	$(BIN)/python benchmarks/peers.py torch --device cuda
 
 lint: setup
-	@$(MAKE) $(SIDE_BY_SIDE) lint-cpp lint-python
+	@$(MAKE) $(SIDE_BY_SIDE) lint-libtorch lint-cpp lint-python
 
 lint-python: everything
 	$(BIN)/python -m ruff check
 	$(BIN)/python -m ruff format --check
 	$(BIN)/python -m mypy
 
-lint-cpp: example-cpp
+lint-cpp: $(BUILD)/.configured
 	clang-format --dry-run --Werror $(CPP_FILES)
-	run-clang-tidy -quiet -j $(JOBS) -p $(BUILD) '^(?!.*/(site-packages|_deps)/)'
-	clang-tidy --quiet -p build/example examples/cpp/train_images.cpp
+	run-clang-tidy -quiet -j $(JOBS) -p $(BUILD) '^(?!.*(/site-packages/|/_deps/|libtorch))'
+
+# libtorch declares a Tensor that it never defines, and one check takes that for ours.
+lint-libtorch: OTHER_CHECKS := -checks=-bugprone-forward-declaration-namespace
+lint-libtorch: example-cpp
+	run-clang-tidy -quiet -j $(JOBS) $(OTHER_CHECKS) -p $(BUILD) libtorch
+	clang-tidy --quiet $(OTHER_CHECKS) -p build/example examples/cpp/train_images.cpp
 
 format: .venv/.extra-dev
 	clang-format -i $(CPP_FILES)

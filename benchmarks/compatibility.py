@@ -6,7 +6,6 @@ It prints the table in docs/compatibility.md, and needs torchvision, timm and tr
 import argparse
 import copy
 import gc
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -124,17 +123,15 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="all by default")
     names = parser.parse_args().names
-    print("| library | model | eager MiB | Remate MiB | saved | in budget | equal | pass | s |")
-    print("|---" * 9 + "|")
+    print("| library | model | eager MiB | Remate MiB | saved | in budget | equal | pass |")
+    print("|---" * 8 + "|")
     all_hold = True
     for library, models in MODELS.items():
         for name in (name for name in models if name in names or not names):
             torch.manual_seed(0)
-            start = time.perf_counter()
             cells, holds = describe(models[name](name))
             all_hold &= holds
-            seconds = f"{time.perf_counter() - start:.0f}"
-            print("|", " | ".join([library, name, *cells, seconds]), "|", flush=True)
+            print("|", " | ".join([library, name, *cells]), "|", flush=True)
     return 0 if all_hold else 1
 
 

@@ -19,7 +19,7 @@ void bind_batch(nb::module_& module) {
       "largest_batch",
       [](std::map<BatchSize, Graph> graphs, Bytes set_aside, Bytes budget,
          std::optional<double> max_overhead, std::optional<double> time_limit, std::uint64_t seed) {
-        for (auto& [batch, graph] : graphs) graph.tensors.push_back({"bookkeeping", set_aside});
+        for (auto& each : graphs) each.second.tensors.push_back({"bookkeeping", set_aside});
         return safe_largest_batch(BatchScaling(graphs), budget, max_overhead,
                                   interruptible_options(time_limit, seed));
       },

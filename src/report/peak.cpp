@@ -41,7 +41,7 @@ Peak find_peak(const Graph& graph, std::span<const OpId> steps, std::size_t show
 }
 
 std::string peak_table(const Peak& peak, const std::string& title) {
-  const std::string heading = fmt::format("{}: {}", title, format_bytes(peak.bytes));
+  std::string heading = fmt::format("{}: {}", title, format_bytes(peak.bytes));
   if (peak.op == nullptr) return heading;
   std::vector<TableRow> roles;
   for (std::size_t role = 0; role < role_count; ++role) {

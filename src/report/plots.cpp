@@ -1,5 +1,7 @@
 #include "report/plots.hpp"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -198,8 +200,8 @@ Drawing curve_plot(const Graph& graph, const Plan& plan, const Tradeoff& tradeof
     const auto& [solver, point] = tradeoff.baselines[index];
     if (point.overhead <= ceiling) highest = std::max(highest, point.overhead);
     most_bytes = std::max(most_bytes, point.bytes);
-    const std::string percent = std::to_string(std::llround(100 * point.overhead));
-    legend.push_back({solver + " +" + percent + "%", role_inks.at(index), Mark::dot});
+    const std::string label = fmt::format("{} +{:.0f}%", solver, 100 * point.overhead);
+    legend.push_back({label, role_inks.at(index), Mark::dot});
   }
   const Bytes least_bytes = tradeoff.found.front().bytes;
   const double gap = 0.04 * std::max<double>(most_bytes - least_bytes, 0.1 * most_bytes);
