@@ -10,6 +10,8 @@ PYTEST := $(BIN)/python -m pytest
 BUILD := build/python
 SIDE_BY_SIDE = --no-print-directory --jobs=$(JOBS) --output-sync=target
 export PATH := $(CURDIR)/$(BIN):$(PATH)
+# pip compiles nothing, so each process would spend many seconds on the frameworks' source.
+unexport PYTHONDONTWRITEBYTECODE
 
 CORE_FILES := CMakeLists.txt python/CMakeLists.txt $(shell find cmake include src cli python/bindings)
 CPP_FILES := $(shell find include src cli python/bindings tests examples benchmarks -name '*.[ch]pp')

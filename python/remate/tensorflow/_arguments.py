@@ -35,13 +35,24 @@ def _identity(leaf: Any) -> Hashable:
     return (leaf.__class__.__name__, leaf) if is_plain else id(leaf)
 
 
+def _nesting(item: Any) -> Hashable:
+    """Python's own containers are walked here, because `tf.nest` is slow to rebuild them."""
+    if type(item) in (tuple, list):
+        return (type(item) is list, *map(_nesting, item))
+    if type(item) is dict:
+        return frozenset((key, _nesting(value)) for key, value in item.items())
+    return repr(tf.nest.map_structure(lambda _: 0, item)) if tf.nest.is_nested(item) else None
+
+
 def flatten_call(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Hashable, list[Any]]:
     """A key that is equal for calls that share a trace, and the call's tensors."""
-    if not kwargs and all(type(each) is _private.EagerTensor for each in args):
-        return tuple([(each.dtype, _private.shape_of(each)) for each in args]), list(args)
-    key: list[Hashable] = [repr(tf.nest.map_structure(lambda _: 0, (args, kwargs)))]
+    key = [_nesting((args, kwargs))]
     tensors = []
     for leaf in tf.nest.flatten((args, kwargs)):
+        if type(leaf) is _private.EagerTensor:  # the usual case, in a tenth of the time
+            tensors.append(leaf)
+            key.append((leaf.dtype, _private.shape_of(leaf)))
+            continue
         if _is_composite(leaf):
             key.append(leaf.__class__)
             parts = tf.nest.flatten(leaf, expand_composites=True)
