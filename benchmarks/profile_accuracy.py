@@ -1,7 +1,7 @@
 """Compares a profile's total with the real step, and a plan's expected slowdown with the measured.
 
-The real step is timed right after the profile, and the plain and planned steps take
-turns, so that they see the same machine.
+Profiles and real steps take turns, as do the plain and planned steps, so that they see the same
+machine. The figures are medians.
 """
 
 import argparse
@@ -52,8 +52,12 @@ def compare(front: Any, setup: Setup, budget: str, rounds: int) -> list[str]:
     plain = front.compile_step(model, loss, optimizer, "100%", verbose=0)
     for _ in range(2):
         plain(x, y)
-    found = front.profile(model, loss, x, y, optimizer=optimizer)
-    real = statistics.fmean(seconds_of(lambda: float(plain(x, y))) for _ in range(5))
+    shares = []
+    for _ in range(3):
+        found = front.profile(model, loss, x, y, optimizer=optimizer)
+        plain(x, y)  # the profile has put the weights back
+        real = statistics.fmean(seconds_of(lambda: float(plain(x, y))) for _ in range(5))
+        shares.append(found.seconds / real)
     planned = front.compile_step(model, loss, optimizer, budget, costs=found, verbose=0)
     ways = [lambda: float(plain(x, y)), lambda: float(planned(x, y))]
     for way in ways * 2:
@@ -62,7 +66,7 @@ def compare(front: Any, setup: Setup, budget: str, rounds: int) -> list[str]:
     slowdown = statistics.median(second / first for first, second in times) - 1
     return [
         f"{real * 1e3:.0f} ms",
-        f"{found.seconds / real:.2f}",
+        f"{statistics.median(shares):.2f}",
         f"{planned.plan.overhead:.1%}",
         f"{slowdown:.1%}",
     ]

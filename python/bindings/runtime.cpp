@@ -64,7 +64,7 @@ void bind_runtime(nb::module_& module) {
   module.def("automatic_budget", &automatic_budget, "usable_bytes"_a);
   module.def("free_host_bytes", [] { return free_host_bytes(); });
   module.def("trim_heap", &trim_heap);
-  module.def("keep_heap_tight_if_needed", &keep_heap_tight_if_needed, "step_bytes"_a);
+  module.def("fit_heap_to", &fit_heap_to, "step_bytes"_a);
   module.def(
       "parse_size",
       [](nb::handle size) {

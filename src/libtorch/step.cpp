@@ -181,7 +181,7 @@ class AnyStep::State {
     };
     const PlanOptions planning{.time_limit = options_.time_limit, .seed = options_.seed};
     Plan plan = planner_.plan(captured.graph, usable_bytes, planning);
-    if (device.is_cpu()) keep_heap_tight_if_needed(plan.peak_bytes - own_bytes);
+    if (device.is_cpu()) fit_heap_to(plan.peak_bytes - own_bytes);
     if (options_.verbose > 1 || (options_.verbose > 0 && plan.plain_peak_bytes > largest_shown_)) {
       std::cout << plan_table(plan, baseline) << std::endl;
     }

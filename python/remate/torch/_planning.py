@@ -151,7 +151,7 @@ class OutlinePlanner:
         if device.type == "cpu" and plan.peak_bytes > self._highest_peak:
             self._highest_peak = plan.peak_bytes
             _core.trim_heap()
-            _core.keep_heap_tight_if_needed(plan.peak_bytes - own_bytes)
+            _core.fit_heap_to(plan.peak_bytes - own_bytes)
         return plan
 
     def plan(self, outline: Outline, model: torch.nn.Module, owned_bytes: int) -> Planned:
