@@ -29,7 +29,7 @@ def main() -> None:
     parser.add_argument("--budget", help='such as 3GiB, or "none" for the plain run')
     parser.add_argument("--steps", type=int, default=20)
     options = parser.parse_args()
-    budget = options.budget or ("1.3GiB" if options.lora else "2.2GiB")
+    budget = options.budget or ("1.15GiB" if options.lora else "1.9GiB")
 
     transformers.set_seed(0)
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, use_cache=False)
@@ -54,7 +54,7 @@ def main() -> None:
         trainer = transformers.Trainer(model, arguments, train_dataset=load_examples(256))
         added = remate.torch.measure(trainer.train).added_bytes
     weights = sum(each.nbytes for each in (*model.parameters(), *model.buffers()))
-    print(f"measured peak: {(weights + added) / 2**30:.2f} GiB, budget: {budget}")
+    print(f"measured peak: {(weights + added) / 2**30:.3f} GiB, budget: {budget}")
 
 
 if __name__ == "__main__":
