@@ -20,7 +20,7 @@ REQUIREMENTS = $(BIN)/python -c "import tomllib; \
 	print(*tomllib.load(open('pyproject.toml', 'rb'))$(1), sep='\n')"
 
 SUITES := test-torch test-tensorflow test-cpp test-kernels test-python
-.PHONY: setup everything demo demo-cpp example-cpp test $(SUITES) gpu lint lint-python lint-cpp \
+.PHONY: setup everything demo demo-cpp example-cpp test $(SUITES) bench gpu lint lint-python lint-cpp \
 	lint-libtorch format stubs
 .DELETE_ON_ERROR:
 
@@ -68,7 +68,12 @@ test-tensorflow: everything
 test-kernels: everything
 	TF_ENABLE_ONEDNN_OPTS=0 $(PYTEST) tests/tensorflow -m "kernels and not slow"
 
-gpu: .venv/.package .venv/.extra-torch .venv/.extra-dev
+# Both frameworks run, even if the first misses a target.
+bench: everything .venv/.extra-bench
+	$(BIN)/python benchmarks/peers.py torch $(ARGS); missed=$$?; \
+		$(BIN)/python benchmarks/peers.py tensorflow $(ARGS) && exit $$missed
+
+gpu: .venv/.package .venv/.extra-torch .venv/.extra-dev .venv/.extra-bench
 	$(PYTEST) tests/torch/test_cuda.py
 	$(BIN)/python benchmarks/peers.py torch --device cuda
 
