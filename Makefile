@@ -8,7 +8,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile
 PYTEST := $(BIN)/python -m pytest
 BUILD := build/python
-SIDE_BY_SIDE = --no-print-directory --jobs=$(JOBS) --output-sync=target
+SIDE_BY_SIDE = --no-print-directory --jobs=$(JOBS) --keep-going --output-sync=target
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 # pip compiles nothing, so each process would spend many seconds on the frameworks' source.
 unexport PYTHONDONTWRITEBYTECODE

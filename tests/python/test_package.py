@@ -106,6 +106,15 @@ def test_the_integer_programs_come_with_the_package(tmp_path):
     assert rounded.gap is None
 
 
+@pytest.fixture
+def interruptible():
+    """A shell starts its background jobs with Ctrl-C ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("interruptible")
 def test_ctrl_c_ends_the_integer_program(tmp_path):
     graph = load_chain(tmp_path, 40)
     threading.Timer(1, os.kill, (os.getpid(), signal.SIGINT)).start()
@@ -113,6 +122,7 @@ def test_ctrl_c_ends_the_integer_program(tmp_path):
         remate.plan(graph, 6000, solver="milp")
 
 
+@pytest.mark.usefixtures("interruptible")
 def test_planning_releases_the_gil_and_stops_on_ctrl_c(tmp_path):
     graph = load_chain(tmp_path, 20_000)
     # The timer's thread can send the signal only while the planner does not hold the GIL.
