@@ -15,6 +15,7 @@ import remate
 from keras_checks import CROSS_ENTROPY, grappler_off, size_of, was_recomputed
 from keras_models import CLASSES, floats, integers, perceptron, tower
 from remate.tensorflow import limit_memory, measure
+from remate.tensorflow._private import uses_onednn
 
 
 def twins(make):
@@ -83,7 +84,8 @@ def test_images_of_unknown_size_in_several_steps_per_execution():
     small, large = (
         batches_of(floats(n, side, 32, 3), integers(n), 16) for n, side in [(16, 24), (32, 32)]
     )
-    limit = limit_memory(limited, "7MiB", verbose=0)
+    # Without oneDNN, a convolution's gradient takes 14 MiB of workspace.
+    limit = limit_memory(limited, "7MiB" if uses_onednn() else "21MiB", verbose=0)
     assert_fits_alike(plain, limited, limit, small.concatenate(large))
 
 
