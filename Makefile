@@ -8,6 +8,8 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile
 PYTEST := $(BIN)/python -m pytest
 BUILD := build/python
+# Ninja would try to join make's pool of jobs, and cannot.
+COMPILE := MAKEFLAGS= cmake --build
 SIDE_BY_SIDE = --no-print-directory --jobs=$(JOBS) --keep-going --output-sync=target
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 # pip compiles nothing, so each process would spend many seconds on the frameworks' source.
@@ -41,18 +43,18 @@ demo-cpp:
 
 # It is a project of its own, which sees only the installed package.
 example-cpp: $(BUILD)/.configured
-	cmake --build $(BUILD) --target remate_libtorch
+	$(COMPILE) $(BUILD) --target remate_libtorch
 	cmake --install $(BUILD) --component development --prefix build/installed > /dev/null
-	cmake -S examples/cpp -B build/example -G Ninja --log-level=WARNING \
+	MAKEFLAGS= cmake -S examples/cpp -B build/example -G Ninja --log-level=WARNING \
 		"-DCMAKE_PREFIX_PATH=$(CURDIR)/build/installed" -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
-	cmake --build build/example
+	$(COMPILE) build/example
 
 # Each framework gets its own process.
 test: setup
 	@$(MAKE) $(SIDE_BY_SIDE) $(SUITES)
 
 test-cpp: example-cpp
-	cmake --build $(BUILD) --target remate_tests remate_libtorch_tests
+	$(COMPILE) $(BUILD) --target remate_tests remate_libtorch_tests
 	ctest --test-dir $(BUILD) --output-on-failure
 
 test-python: everything

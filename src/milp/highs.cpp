@@ -31,10 +31,10 @@ Function* find_function(void* library, const char* name) {
   throw InputError(std::string("the HiGHS library is too old: it lacks ") + name);
 }
 
-#define REMATE_LOAD(member, name)                 \
-  std::add_pointer_t<decltype(name)> member {     \
-    find_function<decltype(name)>(library, #name) \
-  }
+// NOLINTBEGIN(bugprone-macro-parentheses): `member` is a name that is being declared
+#define REMATE_LOAD(member, name) \
+  std::add_pointer_t<decltype(name)> member = find_function<decltype(name)>(library, #name)
+// NOLINTEND(bugprone-macro-parentheses)
 
 struct Api {
   void* library = open_library();
