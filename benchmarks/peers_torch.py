@@ -112,8 +112,8 @@ class Subject:
             "memory budget 0.5, Inductor": partial(self._compiled, "inductor", 0.5),
         }
 
-    def remate(self, budget: int | str, **options: Any) -> tuple[Step, Any]:
+    def remate(self, budget: int | str) -> tuple[Step, Any]:
         step = remate.torch.compile_step(
-            self._model, cross_entropy, self._optimizer, budget, verbose=0, **options
+            self._model, cross_entropy, self._optimizer, budget, verbose=0
         )
         return lambda: step(self._x, self._y).item(), step

@@ -38,8 +38,7 @@ class CompiledEngine:
         before = self._passes
         outputs = self._intercepted(function, args, kwargs)
         if self._passes == before and any(
-            isinstance(leaf, torch.Tensor) and leaf.grad_fn is not None
-            for leaf in _private.tree_leaves(outputs)
+            tensor.grad_fn is not None for tensor in _private.tensors_in(outputs)
         ):
             raise _dynamo.never_ran()
         return outputs

@@ -90,11 +90,11 @@ class _Lifetimes(_private.TorchDispatchMode):
         result = op(*args, **(kwargs or {}))
         seen = {
             _private.storage_id(leaf)
-            for leaf in _private.tree_leaves((args, kwargs))
-            if isinstance(leaf, torch.Tensor) and op is not torch.ops.aten.lift_fresh.default
+            for leaf in _private.tensors_in((args, kwargs))
+            if op is not torch.ops.aten.lift_fresh.default
         }
-        for leaf in _private.tree_leaves(result):
-            if isinstance(leaf, torch.Tensor) and _private.storage_id(leaf) not in seen:
+        for leaf in _private.tensors_in(result):
+            if _private.storage_id(leaf) not in seen:
                 storage, address = leaf.untyped_storage(), _private.storage_id(leaf)
                 self.events.append((address, storage.nbytes()))
                 weakref.finalize(storage, self.events.append, (address, 0)).atexit = False

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 
@@ -177,10 +176,13 @@ def make_planner(
     seed: int,
     costs: _core.Profile | None = None,
 ) -> OutlinePlanner:
-    options: dict[str, Any] = {
-        "verbose": verbose,
-        "time_limit": time_limit,
-        "seed": seed,
-        "costs": costs,
-    }
-    return OutlinePlanner(Planner(budget, BASELINE, may_print=is_first_rank, **options))
+    planner = Planner(
+        budget,
+        BASELINE,
+        verbose=verbose,
+        time_limit=time_limit,
+        seed=seed,
+        costs=costs,
+        may_print=is_first_rank,
+    )
+    return OutlinePlanner(planner)
