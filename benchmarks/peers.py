@@ -108,7 +108,7 @@ def judge(ways: dict[str, Way], subject: Any) -> Iterator[tuple[str, float, floa
             yield f"slowdown over that of: {name}", (ours - 1) / (peer.ratio - 1), 0.6
     for name, most in ((HALVED, 1.08), (AMPLE, 1.02)):
         yield f"step time: {name}", ways[name].ratio if name in ways else float("inf"), most
-    if subject.is_language_model:
+    if subject.is_language_model and peers:
         floor, lowest = subject.floor_bytes(), min(peer.peak_bytes for peer in peers.values())
         share = (ways[SMALLEST].peak_bytes - floor) / (lowest - floor)
         yield "lowest peak above the floor, over the peers'", share, 0.6
