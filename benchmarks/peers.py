@@ -94,6 +94,8 @@ def compare(subject: Any, rounds: int, skipped: list[str]) -> dict[str, Way]:
     contest.enter_remate(AMPLE, 2 * plain_peak)
     contest.enter_remate(HALVED, halved_budget(subject, plain_peak))
     contest.enter_remate(SMALLEST, "min")
+    if subject.is_language_model:
+        contest.enter_remate(f"{SMALLEST}, exact=False", "min", exact=False)
     contest.race(rounds)
     return contest.ways
 

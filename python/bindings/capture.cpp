@@ -49,7 +49,8 @@ void bind_program(nb::module_& module) {
       .def_ro("node", &Instruction::node)
       .def_ro("inputs", &Instruction::inputs)
       .def_ro("outputs", &Instruction::outputs)
-      .def_ro("repeat", &Instruction::repeat);
+      .def_ro("repeat", &Instruction::repeat)
+      .def_ro("spent", &Instruction::spent);
   nb::class_<Program>(module, "Program")
       .def_ro("instructions", &Program::instructions)
       .def_ro("results", &Program::results);

@@ -271,6 +271,9 @@ class Instruction:
     @property
     def repeat(self) -> bool: ...
 
+    @property
+    def spent(self) -> int | None: ...
+
 class Program:
     @property
     def instructions(self) -> list[Instruction]: ...

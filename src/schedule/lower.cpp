@@ -89,6 +89,18 @@ class Lowering {
     return present;
   }
 
+  std::optional<Slot> find_spent(Step step, const NodeRecord& record) const {
+    const OpId op = steps_[step];
+    const std::vector<Reuse>& reuses = capture_.graph.ops[op].reuses;
+    if (!record.writes.empty() || reuses.empty()) return std::nullopt;
+    if (std::ranges::count(dying_[step], reuses.front().input) == 0) return std::nullopt;
+    for (const ValueId value : record.reusable) {
+      const ValueId storage = capture_.values[value].storage;
+      if (capture_.sources[op].reads.at(storage) == reuses.front().input) return bound_.at(value);
+    }
+    return std::nullopt;
+  }
+
   void lower_step(Step step) {
     const OpId op = steps_[step];
     const Capture::Source& source = capture_.sources[op];
@@ -105,6 +117,7 @@ class Lowering {
     const std::vector<Slot> outputs =
         emit(kind, source.node, std::move(inputs), record.outputs.size());
     program_.instructions.back().repeat = has_run_[op];
+    program_.instructions.back().spent = find_spent(step, record);
     has_run_[op] = true;
     for (std::size_t at = 0; at < outputs.size(); ++at) {
       slot_of_[capture_.graph.ops[op].outputs[at]] = outputs[at];

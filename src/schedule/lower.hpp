@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -27,6 +28,8 @@ struct Instruction {
   std::vector<Slot> inputs;
   std::vector<Slot> outputs;
   bool repeat = false;  // the node has run before
+  // A reusable input that dies here. The plan counts on the first output taking its place.
+  std::optional<Slot> spent;
 };
 
 struct Program {

@@ -54,7 +54,10 @@ class _Writer:
             f"**{{{key!r}: {self._render(argument, slots, cloned)}}}"
             for key, argument in node.kwargs.items()
         ]
-        call = f"{self._name(node.call)}({', '.join(arguments)})"
+        function = node.call
+        if step.spent is not None:
+            function, arguments = node.overwrite, [f"t{step.spent}", *arguments]
+        call = f"{self._name(function)}({', '.join(arguments)})"
         if node.yields:
             return [f"yield {call}"]
         if not step.outputs:

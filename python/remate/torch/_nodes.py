@@ -93,6 +93,10 @@ class Node:
     yields: bool = False
     """The program hands the call's result to its caller, and pauses."""
     probe: Probe | None = None
+    reusable: list[Value] = field(default_factory=list)
+    """Inputs that `overwrite` can put the output in."""
+    overwrite: Callable[..., Any] | None = None
+    """Takes one of those, and then the call's arguments."""
 
     @property
     def inputs(self) -> list[Value]:
@@ -117,3 +121,4 @@ class Trace:
     """The gradients that the caller supplies, by output."""
     gradients: dict[int, Value]
     """By input, in the order in which they are ready."""
+    could_split_loss: bool = False

@@ -69,7 +69,7 @@ def _record(node: Node, number: int, ids: dict[Value, int], after: list[int]) ->
         effect=node.effect,
         seconds=probe.seconds,
         workspace=probe.workspace + sum(value.bytes for value in node.statistics),
-        reusable=[],
+        reusable=[ids[value] for value in node.reusable],
     )
 
 

@@ -18,7 +18,7 @@ def _key(node: Node) -> str:
     """The same in every process."""
     described = _private.tree_map_only(Value, lambda value: value.layout, (node.args, node.kwargs))
     name = node.call if hasattr(node.call, "namespace") else getattr(node.call, "__name__", "")
-    return re.sub(r" at 0x\w+", "", f"{name} {described}")
+    return re.sub(r" at 0x\w+", "", f"{name} {described} {len(node.reusable)}")
 
 
 def _touched_bytes(node: Node) -> int:
@@ -28,7 +28,7 @@ def _touched_bytes(node: Node) -> int:
 def _arguments(node: Node, residents: Mapping[Value, torch.Tensor], filler: int) -> Any:
     """Inputs are borrowed or shared where they can be, so a probe holds no more than a plan."""
     shared: dict[Layout, torch.Tensor] = {}
-    changed = node.writes + node.statistics
+    changed = node.writes + node.statistics + node.reusable[:1]
 
     def make(value: Value) -> torch.Tensor:
         layout, whole = value.layout, residents.get(value.storage)
@@ -56,10 +56,14 @@ class _Finding:
 def _run(node: Node, arguments: Any, device: torch.device) -> _Finding:
     assert node.call is not None
     args, kwargs = arguments
+    call, reused_bytes = node.call, 0
+    if node.overwrite and node.reusable:  # the budget may have no room for a separate output
+        spent = args[node.args.index(node.reusable[0])]
+        call, reused_bytes = functools.partial(node.overwrite, spent), node.outputs[0].bytes
     _meter.synchronize(device)
     with _meter.meter_for(device).read() as reading:
         start = time.perf_counter()
-        result = node.call(*args, **kwargs)
+        result = call(*args, **kwargs)
         _meter.synchronize(device)
         seconds = time.perf_counter() - start
     results = [result] if node.positions is None else [result[at] for at in node.positions]
@@ -67,7 +71,7 @@ def _run(node: Node, arguments: Any, device: torch.device) -> _Finding:
         (0, None) if tensor is None else (tensor.untyped_storage().nbytes(), tensor.dtype)
         for tensor in results[: len(node.outputs)]
     ]
-    workspace = max(0, reading.peak_bytes - sum(size for size, _ in outputs))
+    workspace = max(0, reading.peak_bytes + reused_bytes - sum(size for size, _ in outputs))
     return _Finding(Probe(seconds, workspace), outputs)
 
 

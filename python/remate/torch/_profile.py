@@ -29,6 +29,8 @@ class _WatchedPlanner(OutlinePlanner):
         for node in outline.nodes:
             if node.call is not None and not node.is_view:
                 node.call = functools.partial(self._stopwatch.call, node.call)
+            if node.overwrite is not None:
+                node.overwrite = functools.partial(self._stopwatch.call, node.overwrite)
         return super().plan(outline, model, owned_bytes)
 
 

@@ -23,6 +23,7 @@ class Recorder(_private.TorchDispatchMode):
         self.constants: dict[Value, torch.Tensor] = {}
         self.phase = Phase.FORWARD
         self.layer = ""
+        self.is_paused = False
         self.layer_of_backward: dict[int | None, str] = {}
         self._values: dict[tuple[Any, ...], Value] = {}
         self._alive: list[Any] = []  # so that no storage's address is used twice
@@ -44,7 +45,7 @@ class Recorder(_private.TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if op.namespace in ("prim", "profiler"):
+        if self.is_paused or op.namespace in ("prim", "profiler"):
             return op(*args, **kwargs)
         kind = _ops.kind_of(op)
         if _ops.is_collective(op):

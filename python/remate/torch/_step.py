@@ -9,7 +9,7 @@ import torch
 from torch.optim import Optimizer
 
 from remate import _core
-from remate._errors import UnsupportedError
+from remate._errors import BudgetError, UnsupportedError
 from remate.torch import _advice, _distributed, _dynamo, _optimizer, _private
 from remate.torch._eager.engine import EagerEngine
 from remate.torch._loop import Loop
@@ -32,6 +32,10 @@ Loss = Callable[[Any, Any], torch.Tensor] | None
 _NO_LOSS = (
     "the loss must be a tensor with one element; with loss=None the model must return it alone, "
     "first in a tuple, or as 'loss'"
+)
+_SPLIT_ADVICE = (
+    "With exact=False the logits and the cross-entropy run in chunks of rows, which may need less "
+    "and changes the rounding."
 )
 _NO_GRADIENT = "the loss depends on none of the optimizer's parameters"
 
@@ -75,7 +79,9 @@ def _call(intercepted: Callable[..., Any], model: Any, loss: Loss, *rest: Any) -
         return intercepted(_forward, (model, loss, *rest), {})
 
 
-def _trace(region: Region, inputs: Sequence[torch.Tensor], optimizer: Optimizer | None) -> Trace:
+def _trace(
+    region: Region, inputs: Sequence[torch.Tensor], optimizer: Optimizer | None, exact: bool = True
+) -> Trace:
     if not any(node.target is mark_loss for node in region.module.graph.nodes):
         raise ValueError(_NO_LOSS)
     wanted = [position for position, tensor in enumerate(inputs) if tensor.requires_grad]
@@ -87,7 +93,7 @@ def _trace(region: Region, inputs: Sequence[torch.Tensor], optimizer: Optimizer 
             )
         stepped = set(map(id, _optimizer.parameters_of(optimizer)))
         wanted = [position for position in wanted if id(inputs[position]) in stepped]
-    trace = trace_region(region, inputs, wanted, None)
+    trace = trace_region(region, inputs, wanted, None, exact=exact)
     if not trace.gradients:
         raise ValueError(_NO_GRADIENT)
     return trace
@@ -111,13 +117,15 @@ class Step:
         predictions: bool,
         max_grad_norm: float | None,
         *,
+        exact: bool = True,
         needs_one_graph: bool = False,
     ) -> None:
         self._model, self._loss, self._optimizer = model, loss, optimizer
         self._planner = planner
         self._predictions = predictions
         self._max_grad_norm = max_grad_norm
-        self._intercepted = _dynamo.Intercepted(self._run, is_exact=not needs_one_graph)
+        self._intercepted = _dynamo.Intercepted(self._run, is_exact=exact and not needs_one_graph)
+        self._exact = exact
         self._variants: WeakKeyDictionary[Region, dict[Any, Planned]] = WeakKeyDictionary()
         self._eager: EagerEngine | None = None
         self._latest: tuple[_core.Plan, _core.Graph] | None = None
@@ -211,12 +219,17 @@ class Step:
 
     def _plan(self, region: Region, inputs: Sequence[torch.Tensor]) -> Planned:
         optimizer = self._optimizer
-        trace = _trace(region, inputs, optimizer)
+        trace = _trace(region, inputs, optimizer, self._exact)
         self._planner.prober.measure(trace, inputs)
         outline = _outline(self._model, trace, inputs)
         add_update(outline, self._model, optimizer, self._max_grad_norm)
         state_now = _optimizer.state_bytes_of(optimizer, list(optimizer.state))
-        return self._planner.plan(outline, self._model, state_now)
+        try:
+            return self._planner.plan(outline, self._model, state_now)
+        except BudgetError as error:
+            if not trace.could_split_loss:
+                raise
+            raise BudgetError(f"{error} {_SPLIT_ADVICE}", error.smallest_budget) from None
 
 
 def compile_step(
@@ -227,6 +240,7 @@ def compile_step(
     *,
     max_grad_norm: float | None = None,
     predictions: bool = False,
+    exact: bool = True,
     costs: _core.Profile | None = None,
     verbose: int = 1,
     time_limit: float | None = None,
@@ -238,13 +252,13 @@ def compile_step(
     `max_grad_norm` and `optimizer.step`. With `loss=None` the model computes its own. `budget` is
     bytes, "8GiB", "50%", "min" or "auto". The step plans on its first call, and again for each new
     shape; `time_limit` and `seed` go to the planner, and so do the times in `costs`, a `profile`
-    of this step. `verbose=0` prints nothing.
+    of this step. `exact=False` lets the rounding change, to save more. `verbose=0` prints nothing.
     """
     _check_arguments(model, loss)
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"optimizer must be a torch.optim object, not {type(optimizer).__name__}")
     planner = make_planner(budget, verbose, time_limit, seed, costs)
-    return Step(model, loss, optimizer, planner, predictions, max_grad_norm)
+    return Step(model, loss, optimizer, planner, predictions, max_grad_norm, exact=exact)
 
 
 class _Capturer:

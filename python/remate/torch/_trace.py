@@ -10,8 +10,11 @@ from remate._errors import UnsupportedError
 from remate.torch import _private
 from remate.torch._aliasing import check_written_inputs, own_gradients, settle_statistics
 from remate.torch._nodes import Layout, Trace, Value
+from remate.torch._overwriting import offer_overwrites
 from remate.torch._recorder import Recorder
 from remate.torch._region import NotOneGraphError, Region, under_autocast
+from remate.torch._rewrites import fuse_loss_gradients, narrow_masks
+from remate.torch._splitting import find_heads
 
 Tangents = dict[int, Layout]
 """The outputs that get a gradient from the caller, and its layout."""
@@ -30,11 +33,16 @@ torch.compiler.allow_in_graph(mark_loss)
 class _Interpreter(torch.fx.Interpreter):
     """Tells the recorder which layer is running."""
 
-    def __init__(self, module: torch.fx.GraphModule, recorder: Recorder) -> None:
+    def __init__(
+        self, module: torch.fx.GraphModule, recorder: Recorder, exact: bool = True
+    ) -> None:
         super().__init__(module)
         self.extra_traceback = False
         self.loss: torch.Tensor | None = None
         self._recorder = recorder
+        self.heads = find_heads(module.graph)
+        self._split = {} if exact else self.heads
+        self._unused = {node for head in self._split.values() for node in head.nodes}
         self._has_loss = any(node.target is mark_loss for node in module.graph.nodes)
 
     def run_node(self, node: torch.fx.Node) -> Any:
@@ -46,11 +54,26 @@ class _Interpreter(torch.fx.Interpreter):
         if self._has_loss and not any(path.startswith(_MODEL_PATH) for path in paths):
             self._recorder.layer = "loss"
         first = _private.next_backward_number()
-        result = super().run_node(node)
+        result = self._run_or_split(node)
         for number in range(first, _private.next_backward_number()):
             self._recorder.layer_of_backward[number] = self._recorder.layer
         if node.target is mark_loss:
             self.loss = result
+        return result
+
+    def _run_or_split(self, node: torch.fx.Node) -> Any:
+        if node in self._split:
+            args, kwargs = self.fetch_args_kwargs_from_env(node)
+            return self._split[node].loss(*args, **kwargs)
+        if node not in self._unused:
+            return super().run_node(node)
+        for head in self._split.values():
+            if node is head.nodes[0]:
+                head.operands = self.fetch_args_kwargs_from_env(node)[0]
+        self._recorder.is_paused = True  # only the result's sizes and type are read
+        result = super().run_node(node)
+        self._recorder.is_paused = False
+        torch.clear_autocast_cache()
         return result
 
 
@@ -71,6 +94,8 @@ def trace_region(
     inputs: Sequence[torch.Tensor],
     wanted: Collection[int],
     choose_tangents: Callable[[Sequence[torch.Tensor]], Tangents] | None,
+    *,
+    exact: bool = True,
 ) -> Trace:
     """Trace forward, then backward to the `wanted` inputs.
 
@@ -86,10 +111,14 @@ def trace_region(
             torch.autograd.set_multithreading_enabled(False),
             under_autocast(()),
         ):
-            trace = _record(region, [_fake(tensor) for tensor in inputs], wanted, choose_tangents)
+            fakes = [_fake(tensor) for tensor in inputs]
+            trace = _record(region, fakes, wanted, choose_tangents, exact)
+        narrow_masks(trace)
+        fuse_loss_gradients(trace)
         own_gradients(trace)
         settle_statistics(trace)
         check_written_inputs(trace, inputs)
+        offer_overwrites(trace)
     except UnsupportedError as error:
         raise NotOneGraphError(str(error)) from error
     except RuntimeError as error:
@@ -103,10 +132,11 @@ def _record(
     fakes: list[torch.Tensor],
     wanted: Collection[int],
     choose_tangents: Callable[[Sequence[torch.Tensor]], Tangents] | None,
+    exact: bool,
 ) -> Trace:
     recorder = Recorder()
     inputs = [recorder.add(fake) for fake in fakes]
-    interpreter = _Interpreter(region.module, recorder)
+    interpreter = _Interpreter(region.module, recorder, exact)
     with under_autocast(region.autocast), recorder:
         outputs = region.run(interpreter.run, fakes)
     forward, recorder.nodes = recorder.nodes, []
@@ -143,4 +173,5 @@ def _record(
         differentiable=[output.requires_grad for output in outputs],
         tangents=tangents,
         gradients=gradients,
+        could_split_loss=exact and bool(interpreter.heads),
     )

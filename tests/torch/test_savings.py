@@ -1,0 +1,90 @@
+"""What lowers the floor: ops that write over an input, narrow masks and a loss in chunks."""
+
+import json
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import remate
+import torch_models
+from remate.torch import _overwriting, compile_step, limit_memory
+from torch_checks import Trainee, check, repeated_kinds
+from torch_models import labels, perceptron
+
+both = pytest.mark.parametrize("interface", ["limit_memory", "compile_step"])
+LOGITS_BYTES = 1024 * 2000 * 4
+
+
+def ops_of(planned, tmp_path):
+    planned.graph.save(tmp_path / "graph.json")
+    return json.loads((tmp_path / "graph.json").read_text())["ops"]
+
+
+class Assorted(nn.Module):
+    """Its odd width leaves each vectorised kernel a remainder."""
+
+    def forward(self, x):
+        y = x[:, :61] * 1.5
+        for function in (torch.neg, torch.exp, torch.tanh, torch.sigmoid, torch.relu):
+            y = function(y - 0.3) / (y.square() + 1)
+        for function in (functional.silu, functional.gelu, functional.hardtanh):
+            y = 2 - function(y + 0.1)
+        return functional.pad((y * 3).softmax(-1) + (y * 2).log_softmax(-1), (0, 3))
+
+
+@both
+def test_each_op_that_may_overwrite_gives_the_same_bits(interface, tmp_path):
+    planned = check(interface, perceptron(Assorted()), "min")
+    kinds = {op["kind"] for op in ops_of(planned, tmp_path) if op.get("reuses")}
+    listed = [*_overwriting._ELEMENTWISE, *_overwriting._ROWWISE]
+    assert {op.overloadpacket.__name__ for op in listed if hasattr(op, "overloadpacket")} <= kinds
+
+
+def test_the_callers_gradient_is_not_overwritten():
+    model, x, _ = perceptron()
+    limit_memory(model.append(nn.Tanh()), "min", verbose=0)
+    gradient = torch.ones(2048, 10)
+    model(x).backward(gradient)
+    assert gradient.eq(1).all()
+
+
+def test_a_dropout_mask_is_kept_as_bytes(tmp_path):
+    setup = perceptron(*(nn.Dropout(0.15) for _ in range(8)))
+    repeated = repeated_kinds(check("compile_step", setup, "65%"), tmp_path)
+    assert "copy" in repeated
+    assert "bernoulli_" not in repeated
+
+
+def wide_head():
+    model = nn.Sequential(torch_models.tower(2), nn.Linear(64, 2000))
+    return model, torch.randn(1024, 64), labels(1024, below=2000).index_fill(0, labels(9), -100)
+
+
+def test_cross_entropy_holds_the_logits_once():
+    plan = check("compile_step", wide_head(), "min").plan
+    assert plan.peak_bytes - plan.resident_bytes < 1.2 * LOGITS_BYTES
+
+
+def test_the_loss_runs_in_chunks_only_if_asked():
+    setup = wide_head()
+    eager, ours = Trainee(*setup, torch.optim.SGD), Trainee(*setup, torch.optim.SGD)
+    eager.train(eager.loop_step)
+    with pytest.raises(remate.BudgetError, match="exact=False"):
+        ours.budgeted("compile_step", LOGITS_BYTES // 2)[0](ours.x, ours.y)
+    ours.train(*ours.budgeted("compile_step", LOGITS_BYTES // 2, exact=False))
+    assert ours.losses == pytest.approx(eager.losses, rel=1e-6)
+    for trained, plain, start in zip(
+        *(model.parameters() for model in (ours.model, eager.model, setup[0])), strict=True
+    ):
+        assert (trained - plain).norm() < 1e-3 * (plain - start).norm()
+
+
+def test_a_hugging_face_loss_runs_in_chunks(tmp_path):
+    model, batch, _ = torch_models.llama()
+    expected = model(**batch).loss.item()
+    optimizer = torch.optim.SGD(model.parameters())
+    step = compile_step(model, None, optimizer, "1GiB", exact=False, verbose=0)
+    assert step(**batch).item() == pytest.approx(expected, rel=1e-6)
+    assert sum(op["kind"] == "_log_softmax" for op in ops_of(step, tmp_path)) == 8
