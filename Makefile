@@ -76,7 +76,7 @@ bench: everything .venv/.extra-bench
 		$(BIN)/python benchmarks/peers.py tensorflow $(ARGS) && exit $$missed
 
 gpu: .venv/.package .venv/.extra-torch .venv/.extra-dev .venv/.extra-bench
-	$(PYTEST) tests/torch/test_cuda.py
+	REMATE_TEST_DEVICE=cuda $(PYTEST) tests/torch
 	$(BIN)/python benchmarks/peers.py torch --device cuda
 
 lint: setup

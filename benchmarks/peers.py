@@ -61,9 +61,9 @@ class Contest:
         self.ways[name] = Way(peak, digest == self._reference, planned and planned.plan.overhead)
         self._steps[name] = step
 
-    def enter_remate(self, name: str, budget: int | str) -> None:
+    def enter_remate(self, name: str, budget: int | str, **options: Any) -> None:
         try:
-            self.enter(name, *self._subject.remate(budget))
+            self.enter(name, *self._subject.remate(budget, **options))
         except remate.BudgetError as error:
             print(f"{name}: refused; the smallest budget is {error.smallest_budget}")
 
@@ -138,7 +138,7 @@ def draw(results: dict[str, Any], path: Path) -> None:
         points = {
             name: (way["peak_bytes"] / 2**20, way["ratio"]) for name, way in result["ways"].items()
         }
-        ours = sorted(at for name, at in points.items() if "Remate" in name)
+        ours = sorted(at for name, at in points.items() if "Remate" in name and "=" not in name)
         axes.plot(*zip(*ours, strict=True), "o-", color="black", markersize=4, label="Remate")
         peers = (name for name in points if "Remate" not in name)
         for name, marker in zip(peers, "*sD^vPX<", strict=False):

@@ -27,7 +27,9 @@ PRODUCTS = [
     aten.bmm.default,
     aten.convolution.default,
     aten._scaled_dot_product_flash_attention_for_cpu.default,
+    aten._scaled_dot_product_flash_attention.default,
     aten._scaled_dot_product_efficient_attention.default,
+    aten._scaled_dot_product_cudnn_attention.default,
 ]
 
 
@@ -36,11 +38,14 @@ class Subject:
         torch.manual_seed(0)
         torch.compiler.reset()
         if device != "cpu":
-            torch.use_deterministic_algorithms(True, warn_only=True)
-        model, self._blocks, x, y = MODELS[name](4 if device == "cpu" else 128)
+            # The U-Net's loss has no deterministic kernel, but its gradient does not vary.
+            torch.use_deterministic_algorithms(True, warn_only=name == "U-Net")
+            torch.utils.deterministic.fill_uninitialized_memory = False
+        model, self._blocks, x, y = MODELS[name](device != "cpu")
+        self._start = copy.deepcopy(model.state_dict())
         self._model, self._x, self._y = model.to(device), x.to(device), y.to(device)
         self._optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
-        self._start = copy.deepcopy(model.state_dict())
+        self._precision = partial(torch.autocast, "cuda", torch.bfloat16, enabled=device != "cpu")
         self.is_language_model = name in ("GPT", "Llama")
 
     def reset(self) -> None:
@@ -53,6 +58,8 @@ class Subject:
         return hashlib.sha256(b"".join(each.cpu().numpy().tobytes() for each in state)).digest()
 
     def _held_bytes(self) -> int:
+        if self._x.is_cuda:  # with cuBLAS's workspaces
+            return torch.cuda.memory_stats()["requested_bytes.all.current"]
         state = [each for own in self._optimizer.state.values() for each in own.values()]
         tensors = (*self._model.parameters(), *self._model.buffers(), *state, self._x, self._y)
         return sum(each.nbytes for each in tensors)
@@ -69,7 +76,8 @@ class Subject:
 
     def _loop(self, compute_loss: Callable[[], torch.Tensor]) -> Step:
         def step() -> float:
-            loss = compute_loss()
+            with self._precision():
+                loss = compute_loss()
             loss.backward()
             self._optimizer.step()
             self._optimizer.zero_grad()
@@ -112,8 +120,13 @@ class Subject:
             "memory budget 0.5, Inductor": partial(self._compiled, "inductor", 0.5),
         }
 
-    def remate(self, budget: int | str) -> tuple[Step, Any]:
-        step = remate.torch.compile_step(
-            self._model, cross_entropy, self._optimizer, budget, verbose=0
+    def remate(self, budget: int | str, **options: Any) -> tuple[Step, Any]:
+        planned = remate.torch.compile_step(
+            self._model, cross_entropy, self._optimizer, budget, verbose=0, **options
         )
-        return lambda: step(self._x, self._y).item(), step
+
+        def step() -> float:
+            with self._precision():
+                return planned(self._x, self._y).item()
+
+        return step, planned

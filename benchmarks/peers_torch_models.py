@@ -1,6 +1,7 @@
-"""The PyTorch models of the benchmark, each with its blocks and a batch."""
+"""The PyTorch models of the benchmark, each with its blocks and a batch. A GPU gets large ones."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 import torchvision
@@ -9,24 +10,36 @@ from torch.nn import functional
 
 Setup = tuple[nn.Module, list[nn.Module], Tensor, Tensor]
 
-WIDTH, HEADS, DEPTH, LENGTH, VOCABULARY = 256, 4, 6, 256, 4096
+
+class Sizes(NamedTuple):
+    width: int
+    heads: int
+    depth: int
+    length: int
+    vocabulary: int
+    batch: int
+
+
+SMALL, LARGE = Sizes(256, 4, 6, 256, 4096, 4), Sizes(768, 12, 12, 1024, 32768, 16)
 
 
 class Attention(nn.Module):
-    def __init__(self, is_rotary: bool) -> None:
+    def __init__(self, sizes: Sizes, is_rotary: bool) -> None:
         super().__init__()
-        self.qkv = nn.Linear(WIDTH, 3 * WIDTH, bias=not is_rotary)
-        self.out = nn.Linear(WIDTH, WIDTH, bias=not is_rotary)
-        self.is_rotary = is_rotary
-        rates = 1e4 ** -torch.linspace(0, 1, WIDTH // HEADS // 2).repeat(2)
-        self.register_buffer("angles", torch.arange(LENGTH)[:, None] * rates)
+        self.qkv = nn.Linear(sizes.width, 3 * sizes.width, bias=not is_rotary)
+        self.out = nn.Linear(sizes.width, sizes.width, bias=not is_rotary)
+        self.heads, self.is_rotary = sizes.heads, is_rotary
+        rates = 1e4 ** -torch.linspace(0, 1, sizes.width // sizes.heads // 2).repeat(2)
+        angles = torch.arange(sizes.length)[:, None] * rates
+        self.register_buffer("cosines", angles.cos())
+        self.register_buffer("sines", angles.sin())
 
     def rotate(self, x: Tensor) -> Tensor:
         left, right = x.chunk(2, -1)
-        return x * self.angles.cos() + torch.cat([-right, left], -1) * self.angles.sin()
+        return x * self.cosines.to(x.dtype) + torch.cat([-right, left], -1) * self.sines.to(x.dtype)
 
     def forward(self, x: Tensor) -> Tensor:
-        query, key, value = self.qkv(x).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
+        query, key, value = self.qkv(x).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         if self.is_rotary:
             query, key = self.rotate(query), self.rotate(key)
         mixed = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
@@ -34,10 +47,11 @@ class Attention(nn.Module):
 
 
 class Gated(nn.Module):
-    def __init__(self, inner: int = 704) -> None:
+    def __init__(self, width: int) -> None:
         super().__init__()
-        self.gate, self.up = (nn.Linear(WIDTH, inner, bias=False) for _ in range(2))
-        self.down = nn.Linear(inner, WIDTH, bias=False)
+        inner = width * 11 // 4
+        self.gate, self.up = (nn.Linear(width, inner, bias=False) for _ in range(2))
+        self.down = nn.Linear(inner, width, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down(functional.silu(self.gate(x)) * self.up(x))
@@ -54,59 +68,72 @@ class Block(nn.Module):
 
 
 class Positions(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, sizes: Sizes) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.randn(LENGTH, WIDTH) / 50)
+        self.weight = nn.Parameter(torch.randn(sizes.length, sizes.width) / 50)
 
     def forward(self, x: Tensor) -> Tensor:
         return x + self.weight
 
 
-def language_model(first: nn.Module, blocks: list[nn.Module], norm: nn.Module, batch: int) -> Setup:
-    head = nn.Linear(WIDTH, VOCABULARY, bias=False)
-    model = nn.Sequential(
-        nn.Embedding(VOCABULARY, WIDTH), first, *blocks, norm, head, nn.Flatten(0, 1)
-    )
-    x, y = torch.randint(VOCABULARY, (2, batch, LENGTH))
+def language_model(
+    sizes: Sizes, first: nn.Module, block: Callable[[], nn.Module], norm: nn.Module
+) -> Setup:
+    blocks = [block() for _ in range(sizes.depth)]
+    embed = nn.Embedding(sizes.vocabulary, sizes.width)
+    head = nn.Linear(sizes.width, sizes.vocabulary, bias=False)
+    model = nn.Sequential(embed, first, *blocks, norm, head, nn.Flatten(0, 1))
+    x, y = torch.randint(sizes.vocabulary, (2, sizes.batch, sizes.length))
     return model, blocks, x, y.flatten()
 
 
-def gpt(batch: int) -> Setup:
+def gpt(is_large: bool) -> Setup:
+    sizes = LARGE if is_large else SMALL
+    width = sizes.width
+
     def block() -> nn.Module:
-        inner = nn.Linear(WIDTH, 4 * WIDTH), nn.GELU(), nn.Linear(4 * WIDTH, WIDTH)
+        inner = nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
         return Block(
-            nn.Sequential(nn.LayerNorm(WIDTH), Attention(is_rotary=False), nn.Dropout(0.1)),
-            nn.Sequential(nn.LayerNorm(WIDTH), *inner, nn.Dropout(0.1)),
+            nn.Sequential(nn.LayerNorm(width), Attention(sizes, is_rotary=False), nn.Dropout(0.1)),
+            nn.Sequential(nn.LayerNorm(width), *inner, nn.Dropout(0.1)),
         )
 
-    return language_model(Positions(), [block() for _ in range(DEPTH)], nn.LayerNorm(WIDTH), batch)
+    return language_model(sizes, Positions(sizes), block, nn.LayerNorm(width))
 
 
-def llama(batch: int) -> Setup:
+def llama(is_large: bool) -> Setup:
+    sizes = LARGE if is_large else SMALL
+    width = sizes.width
+
     def block() -> nn.Module:
-        attend = nn.Sequential(nn.RMSNorm(WIDTH), Attention(is_rotary=True))
-        return Block(attend, nn.Sequential(nn.RMSNorm(WIDTH), Gated()))
+        attend = nn.Sequential(nn.RMSNorm(width), Attention(sizes, is_rotary=True))
+        return Block(attend, nn.Sequential(nn.RMSNorm(width), Gated(width)))
 
-    return language_model(nn.Identity(), [block() for _ in range(DEPTH)], nn.RMSNorm(WIDTH), batch)
+    return language_model(sizes, nn.Identity(), block, nn.RMSNorm(width))
 
 
-def vision_transformer(batch: int) -> Setup:
-    model = torchvision.models.VisionTransformer(128, 8, DEPTH, 3, 192, 768, num_classes=10)
+def images(is_large: bool) -> tuple[Tensor, Tensor]:
+    x = torch.randn(128, 3, 224, 224) if is_large else torch.randn(8, 3, 128, 128)
+    return x, torch.randint(10, (len(x),))
+
+
+def vision_transformer(is_large: bool) -> Setup:
+    sizes = (224, 16, 12, 12, 768, 3072) if is_large else (128, 8, 6, 3, 192, 768)
+    model = torchvision.models.VisionTransformer(*sizes, num_classes=10)
     nn.init.normal_(model.heads.head.weight, std=0.02)  # zeros would stop every other gradient
-    x = torch.randn(2 * batch, 3, 128, 128)
-    return model, list(model.encoder.layers), x, torch.randint(10, (len(x),))
+    return model, list(model.encoder.layers), *images(is_large)
 
 
-def resnet50(batch: int) -> Setup:
+def resnet50(is_large: bool) -> Setup:
     model = torchvision.models.resnet50(num_classes=10)
     blocks = [*model.layer1, *model.layer2, *model.layer3, *model.layer4]
-    x = torch.randn(2 * batch, 3, 128, 128)
-    return model, blocks, x, torch.randint(10, (len(x),))
+    return model, blocks, *images(is_large)
 
 
 class UNet(nn.Module):
-    def __init__(self, widths: tuple[int, ...] = (16, 32, 64, 128)) -> None:
+    def __init__(self, width: int) -> None:
         super().__init__()
+        widths = (width, 2 * width, 4 * width, 8 * width)
 
         def block(before: int, after: int) -> nn.Module:
             return nn.Sequential(
@@ -130,12 +157,13 @@ class UNet(nn.Module):
         return self.head(x)
 
 
-def unet(batch: int) -> Setup:
-    model, x = UNet(), torch.randn(2 * batch, 3, 128, 128)
-    return model, [*model.down, *model.up], x, torch.randint(4, (len(x), 128, 128))
+def unet(is_large: bool) -> Setup:
+    width, batch, side = (64, 32, 256) if is_large else (16, 8, 128)
+    model, x = UNet(width), torch.randn(batch, 3, side, side)
+    return model, [*model.down, *model.up], x, torch.randint(4, (batch, side, side))
 
 
-MODELS: dict[str, Callable[[int], Setup]] = {
+MODELS: dict[str, Callable[[bool], Setup]] = {
     "GPT": gpt,
     "Llama": llama,
     "ViT": vision_transformer,

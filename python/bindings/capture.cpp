@@ -79,6 +79,14 @@ void bind_capture(nb::module_& module) {
       },
       "graph"_a, "plan"_a);
   module.def(
+      "follow",
+      [](const Graph& graph, const BoundPlan& plan) {
+        const Plan order{
+            .steps = plan.steps, .budget_bytes = plan.budget_bytes, .solver = plan.solver};
+        return BoundPlan{verify(graph, order), std::make_shared<const Graph>(graph)};
+      },
+      "graph"_a, "plan"_a, "The plan's steps and budget, on a graph of other sizes.");
+  module.def(
       "memory_by_step",
       [](const BoundPlan& plan) { return simulate(plan.its_graph(), plan.steps).memory; },
       "plan"_a);

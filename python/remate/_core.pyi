@@ -298,6 +298,9 @@ class GraphBuilder:
 
 def verify(graph: Graph, plan: Plan) -> Plan: ...
 
+def follow(graph: Graph, plan: Plan) -> Plan:
+    """The plan's steps and budget, on a graph of other sizes."""
+
 def memory_by_step(plan: Plan) -> list[int]: ...
 
 class StepPlanner:

@@ -11,7 +11,7 @@ from torch.nn.functional import cross_entropy
 
 import remate
 from remate.torch import capture, compile_step, measure
-from torch_checks import Trainee, check, size_of
+from torch_checks import Trainee, any_device, check, size_of
 from torch_models import labels, perceptron
 
 
@@ -32,6 +32,7 @@ def scheduled(train, trainee):
     return step
 
 
+@any_device
 @pytest.mark.filterwarnings("error:Detected call of")
 @pytest.mark.parametrize(
     "optimizer",
@@ -48,6 +49,7 @@ def test_optimizer_with_a_scheduler(optimizer):
     check("compile_step", perceptron(), optimizer=optimizer, wrap=scheduled)
 
 
+@any_device
 def test_clipping():
     setup = perceptron()
     eager, ours = Trainee(*setup), Trainee(*setup)
@@ -61,6 +63,7 @@ def test_clipping():
     assert min(norms) > 0.01
 
 
+@any_device
 def test_gradients_are_freed_as_they_are_used():
     model = nn.Sequential(*(nn.Linear(512, 512) for _ in range(12)))
     trainee = Trainee(model, torch.randn(8, 512), labels(8))
@@ -71,6 +74,7 @@ def test_gradients_are_freed_as_they_are_used():
         assert peak <= step.plan.peak_bytes < 3 * weights + weights / 3
 
 
+@any_device
 def test_predictions_and_the_table(capfd):
     model, x, y = perceptron()
     expected = model(x)
@@ -99,6 +103,7 @@ def test_measure_sees_known_allocations_and_nests():
     assert [each.added_bytes for each in inner] == [2_000_000] * 2
 
 
+@any_device
 def test_first_step_works_under_the_users_profiler():
     trainee = Trainee(*perceptron())
     train, step = trainee.budgeted("compile_step", "75%")

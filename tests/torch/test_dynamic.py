@@ -11,9 +11,10 @@ from torch import nn
 import remate
 import remate.torch
 import torch_models
-from torch_checks import Trainee, check, repeated_kinds
+from torch_checks import Trainee, any_device, check, cpu_only, repeated_kinds
 from torch_models import CLASSES, Branch, labels, perceptron, tower
 
+pytestmark = any_device
 both = pytest.mark.parametrize("interface", ["limit_memory", "compile_step"])
 
 
@@ -120,6 +121,7 @@ class Extension(nn.Module):
         return Invisible.apply(x).sin()
 
 
+@cpu_only
 def test_the_output_of_an_unseen_kernel_is_kept():
     with pytest.warns(RuntimeWarning, match="could not measure InvisibleBackward"):
         check("limit_memory", perceptron(Branch(), Extension(), tower()), "min")
@@ -166,7 +168,8 @@ class Attention(nn.Module):
         self.head = nn.Linear(32, CLASSES)
 
     def forward(self, tokens):
-        x = self.embed(tokens) + torch.arange(tokens.shape[1])[:, None] / tokens.shape[1]
+        places = torch.arange(tokens.shape[1], device=tokens.device)
+        x = self.embed(tokens) + places[:, None] / tokens.shape[1]
         for layer in self.layers:
             x = x + (layer(x) @ x.mT / 32).softmax(-1) @ x
         return self.head(x).mean(1)

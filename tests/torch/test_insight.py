@@ -16,8 +16,8 @@ from torch.nn.functional import cross_entropy
 
 import remate
 from remate.torch import check_step, compile_step, max_batch_size, measure, profile
-from torch_checks import Trainee, differences, was_recomputed
-from torch_models import labels, perceptron, tower
+from torch_checks import Trainee, any_device, differences, was_recomputed
+from torch_models import DEVICE, labels, perceptron, tower
 
 ACTIVATION = 2048 * 64 * 4
 ONES = torch.ones(1000, 100)
@@ -42,6 +42,7 @@ def step_of(trainee, budget, **options):
     return compile_step(model, cross_entropy, optimizer, budget, verbose=0, **options)
 
 
+@any_device
 def test_a_profile_within_a_budget_has_every_phase_and_changes_nothing(trainee):
     model, optimizer, x, y = trainee.model, trainee.optimizer, trainee.x, trainee.y
     before = state_of(trainee)
@@ -115,10 +116,11 @@ def test_inspect_reads_pytorchs_trace_and_a_profiles(tmp_path):
     assert inspect()["total_seconds"] == pytest.approx(found.seconds, rel=0.01)
 
 
+@any_device
 def test_the_largest_batch_trains_and_a_larger_one_does_not(monkeypatch):
     monkeypatch.setattr("remate._batches._MOST_PROBING_SECONDS", 0)  # as for a heavy model
-    model = nn.Sequential(nn.Linear(16, 64), tower(3), nn.Linear(64, 10))
-    x, y, budget = torch.randn(5, 16), labels(5), 3_000_000
+    model = nn.Sequential(nn.Linear(16, 64), tower(3), nn.Linear(64, 10)).to(DEVICE)
+    x, y, budget = torch.randn(5, 16, device=DEVICE), labels(5).to(DEVICE), 3_000_000
     largest = max_batch_size(model, cross_entropy, x, y, budget=budget, max_overhead=None)
     assert largest > 1.5 * largest.plain
 
@@ -134,6 +136,7 @@ def test_the_largest_batch_trains_and_a_larger_one_does_not(monkeypatch):
     assert advised == pytest.approx(largest, rel=0.03)
 
 
+@any_device
 def test_check_step_passes_a_good_step_and_leaves_no_trace(trainee):
     before = state_of(trainee)
     step = step_of(trainee, "60%", max_grad_norm=0.1)

@@ -9,10 +9,10 @@ from torch.nn.functional import cross_entropy
 
 import remate
 from remate.torch import measure
-from torch_checks import Trainee, check, limited, size_of, was_recomputed
-from torch_models import perceptron, tower
+from torch_checks import Trainee, any_device, check, limited, size_of, was_recomputed
+from torch_models import DEVICE, llama, perceptron, tower
 
-pytestmark = pytest.mark.parametrize("interface", ["limit_memory", "eager"])
+pytestmark = [any_device, pytest.mark.parametrize("interface", ["limit_memory", "eager"])]
 
 
 def stateful_perceptron():
@@ -50,6 +50,21 @@ def test_accumulation_holds_no_second_set_of_gradients(interface):
     setup = wide_perceptron()
     limit = check_loop(interface, backward, "min", setup)
     assert limit.plan.peak_bytes < 5 * size_of(list(setup[0].parameters()))
+
+
+def test_a_loop_that_holds_the_previous_outputs(interface):
+    def holding(_, trainee):
+        def steps(x, y):
+            for _ in range(2):
+                outputs = trainee.model(**x)
+                outputs.loss.backward()
+                trainee.optimizer.step()
+                trainee.optimizer.zero_grad()
+            return outputs.loss
+
+        return steps
+
+    check(interface, llama(), "min", wrap=holding)
 
 
 def test_gradients_cleared_between_forward_and_backward(interface):
@@ -99,10 +114,10 @@ class TwoHeads(nn.Module):
 
 
 def test_unused_output_leaves_none_and_the_input_gets_its_gradient(interface):
-    eager, ours = TwoHeads(), TwoHeads()
+    eager, ours = TwoHeads().to(DEVICE), TwoHeads().to(DEVICE)
     ours.load_state_dict(eager.state_dict())
     limit = limited(interface, ours, "75%")
-    source = torch.randn(2048, 64, requires_grad=True)
+    source = torch.randn(2048, 64, device=DEVICE, requires_grad=True)
     gradients = []
     for model in (eager, ours):
         source.grad = None
@@ -166,10 +181,10 @@ def test_memory_is_flat_when_some_passes_get_no_backward(interface):
 
 def test_grad_scaler_with_clipping_and_an_overflow(interface):
     def scaled(_, trainee):
-        scaler = torch.amp.GradScaler("cpu", init_scale=2.0**26, backoff_factor=2.0**-12)
+        scaler = torch.amp.GradScaler(DEVICE, init_scale=2.0**26, backoff_factor=2.0**-12)
 
         def step(x, y):
-            with torch.autocast("cpu", torch.float16):
+            with torch.autocast(DEVICE, torch.float16):
                 loss = trainee.loss(x, y)
             scaler.scale(loss).backward()
             scaler.unscale_(trainee.optimizer)
@@ -197,11 +212,11 @@ def test_two_passes_while_gradients_accumulate(interface):
 
 def test_generator_and_discriminator(interface):
     """The limited discriminator sees two batches for its own step, and one for the generator's."""
-    noise, real = torch.randn(2, 2048, 16)
+    noise, real = torch.randn(2, 2048, 16, device=DEVICE)
     results = []
     for budget in (None, 6_000_000):
         torch.manual_seed(0)
-        maker, critic = nn.Linear(16, 16), stateful_perceptron()[0]
+        maker, critic = nn.Linear(16, 16).to(DEVICE), stateful_perceptron()[0]
         optimizers = [torch.optim.SGD(each.parameters(), 0.1) for each in (maker, critic)]
         limit = budget and limited(
             interface, critic, budget, optimizer=optimizers[1], reserve="1MB"

@@ -3,7 +3,9 @@
 import pytest
 
 import torch_models
-from torch_checks import check_network
+from torch_checks import any_device, check_network
+
+pytestmark = any_device
 
 
 @pytest.mark.parametrize("name", ["resnet50", "vision_transformer", "unet", "gpt2", "llama"])

@@ -10,9 +10,10 @@ from torch.nn import functional
 import remate
 import torch_models
 from remate.torch import _overwriting, compile_step, limit_memory
-from torch_checks import Trainee, check, repeated_kinds
-from torch_models import labels, perceptron
+from torch_checks import Trainee, any_device, check, cpu_only, repeated_kinds
+from torch_models import DEVICE, labels, perceptron
 
+pytestmark = any_device
 both = pytest.mark.parametrize("interface", ["limit_memory", "compile_step"])
 LOGITS_BYTES = 1024 * 2000 * 4
 
@@ -38,18 +39,19 @@ class Assorted(nn.Module):
 def test_each_op_that_may_overwrite_gives_the_same_bits(interface, tmp_path):
     planned = check(interface, perceptron(Assorted()), "min")
     kinds = {op["kind"] for op in ops_of(planned, tmp_path) if op.get("reuses")}
-    listed = [*_overwriting._ELEMENTWISE, *_overwriting._ROWWISE]
+    listed = [*_overwriting._ELEMENTWISE, *(_overwriting._ROWWISE if DEVICE == "cpu" else ())]
     assert {op.overloadpacket.__name__ for op in listed if hasattr(op, "overloadpacket")} <= kinds
 
 
 def test_the_callers_gradient_is_not_overwritten():
     model, x, _ = perceptron()
     limit_memory(model.append(nn.Tanh()), "min", verbose=0)
-    gradient = torch.ones(2048, 10)
+    gradient = torch.ones(2048, 10, device=DEVICE)
     model(x).backward(gradient)
     assert gradient.eq(1).all()
 
 
+@cpu_only
 def test_a_dropout_mask_is_kept_as_bytes(tmp_path):
     setup = perceptron(*(nn.Dropout(0.15) for _ in range(8)))
     repeated = repeated_kinds(check("compile_step", setup, "65%"), tmp_path)
@@ -62,6 +64,7 @@ def wide_head():
     return model, torch.randn(1024, 64), labels(1024, below=2000).index_fill(0, labels(9), -100)
 
 
+@cpu_only  # a GPU takes larger chunks, and its softmax cannot overwrite
 def test_cross_entropy_holds_the_logits_once():
     plan = check("compile_step", wide_head(), "min").plan
     assert plan.peak_bytes - plan.resident_bytes < 1.2 * LOGITS_BYTES
@@ -73,16 +76,18 @@ def test_the_loss_runs_in_chunks_only_if_asked():
     eager.train(eager.loop_step)
     with pytest.raises(remate.BudgetError, match="exact=False"):
         ours.budgeted("compile_step", LOGITS_BYTES // 2)[0](ours.x, ours.y)
-    ours.train(*ours.budgeted("compile_step", LOGITS_BYTES // 2, exact=False))
+    train, _ = ours.budgeted("compile_step", LOGITS_BYTES // 2, exact=False)
+    assert max(ours.train(train)) <= LOGITS_BYTES // 2
     assert ours.losses == pytest.approx(eager.losses, rel=1e-6)
     for trained, plain, start in zip(
-        *(model.parameters() for model in (ours.model, eager.model, setup[0])), strict=True
+        *(model.cpu().parameters() for model in (ours.model, eager.model, setup[0])), strict=True
     ):
         assert (trained - plain).norm() < 1e-3 * (plain - start).norm()
 
 
 def test_a_hugging_face_loss_runs_in_chunks(tmp_path):
-    model, batch, _ = torch_models.llama()
+    trainee = Trainee(*torch_models.llama())
+    model, batch = trainee.model, trainee.x
     expected = model(**batch).loss.item()
     optimizer = torch.optim.SGD(model.parameters())
     step = compile_step(model, None, optimizer, "1GiB", exact=False, verbose=0)

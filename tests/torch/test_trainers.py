@@ -13,19 +13,20 @@ from torch.utils.data import DataLoader, TensorDataset
 import remate
 import torch_models
 from remate.torch import limit_memory, measure
-from torch_checks import differences, size_of, was_recomputed
+from torch_checks import any_device, differences, size_of, was_recomputed
+from torch_models import DEVICE
 
 
 def check_trainer(model, train, share):
     """`train(model)` runs a whole trainer. The budget is a share of its plain peak."""
     held = size_of(list(model.parameters()), list(model.buffers()))
-    plain, limited = copy.deepcopy(model), copy.deepcopy(model)
+    plain, limited = (copy.deepcopy(model).to(DEVICE) for _ in range(2))
     budget = int(share * (held + measure(lambda: train(plain)).added_bytes))
     limit = limit_memory(limited, budget)
     assert held + measure(lambda: train(limited)).added_bytes <= budget
     assert was_recomputed(limit.plan)
     assert differences(limited.state_dict(), plain.state_dict()) == []
-    assert differences(limited.state_dict(), model.state_dict()) != []
+    assert differences(limited.cpu().state_dict(), model.cpu().state_dict()) != []
 
 
 def hugging_face_trainer(folder, **options):
@@ -36,7 +37,7 @@ def hugging_face_trainer(folder, **options):
             folder,
             per_device_train_batch_size=4,
             num_train_epochs=1,
-            use_cpu=True,
+            use_cpu=DEVICE == "cpu",
             disable_tqdm=True,
             save_strategy="no",
             **options,
@@ -46,11 +47,13 @@ def hugging_face_trainer(folder, **options):
     return train
 
 
+@any_device
 def test_trainer_with_accumulation(tmp_path):
     train = hugging_face_trainer(tmp_path, gradient_accumulation_steps=2)
     check_trainer(torch_models.gpt2()[0], train, 0.6)
 
 
+@any_device
 def test_trainer_with_lora_over_frozen_embeddings(tmp_path):
     config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj"], lora_dropout=0.1)
     model = peft.get_peft_model(torch_models.llama()[0], config)
@@ -100,13 +103,16 @@ class Classifier(lightning.LightningModule):
         return torch.optim.AdamW(self.parameters())
 
 
+@any_device
 def test_lightning():
     data = TensorDataset(torch.randn(3, 2048, 16), torch_models.labels(3, 2048))
 
     def train(model):
         torch.manual_seed(1)
         quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-        trainer = lightning.Trainer(accelerator="cpu", max_epochs=1, gradient_clip_val=0.1, **quiet)
+        trainer = lightning.Trainer(
+            accelerator=DEVICE, max_epochs=1, gradient_clip_val=0.1, **quiet
+        )
         trainer.fit(model, DataLoader(data, batch_size=None))
 
     check_trainer(Classifier(), train, 0.75)

@@ -7,10 +7,13 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import remate
-from torch_checks import Trainee, check, differences, repeated_kinds
-from torch_models import labels, perceptron, tower
+from torch_checks import Trainee, any_device, check, differences, repeated_kinds
+from torch_models import DEVICE, labels, perceptron, tower
 
-pytestmark = pytest.mark.parametrize("interface", ["limit_memory", "compile_step", "eager"])
+pytestmark = [
+    any_device,
+    pytest.mark.parametrize("interface", ["limit_memory", "compile_step", "eager"]),
+]
 
 
 class Siblings(nn.Module):
@@ -27,7 +30,8 @@ class Siblings(nn.Module):
 
 def test_repeats_replay_masks_and_leave_statistics_alone(interface, tmp_path):
     planned = check(interface, perceptron(Siblings(), Siblings(), Siblings()), "min")
-    assert {"bernoulli_", "native_batch_norm"} <= repeated_kinds(planned, tmp_path)
+    dropout = "native_dropout" if DEVICE == "cuda" else "bernoulli_"
+    assert {dropout, "native_batch_norm"} <= repeated_kinds(planned, tmp_path)
 
 
 class Sharing(nn.Module):
@@ -60,7 +64,7 @@ class InPlace(nn.Module):
         y = self.linear(x)
         before = y * 2
         y[:, :32] *= self.calls.clone()
-        y += torch.tensor([0.5]).mul_(2)
+        y += torch.tensor([0.5], device=DEVICE).mul_(2)
         y.t_().t_()
         return functional.relu(y, inplace=True) + before.sin()
 
@@ -105,10 +109,10 @@ soft_sign.register_autograd(
 class Noisy(nn.Module):
     def __init__(self):
         super().__init__()
-        self.generator = torch.Generator().manual_seed(7)
+        self.generator = torch.Generator(DEVICE).manual_seed(7)
 
     def forward(self, x):
-        return soft_sign(x) * torch.rand(x.shape, generator=self.generator)
+        return soft_sign(x) * torch.rand(x.shape, generator=self.generator, device=DEVICE)
 
 
 @pytest.mark.filterwarnings("ignore:Remate could not measure Generated")
@@ -133,8 +137,8 @@ def test_the_models_own_checkpoints_are_replaced(interface):
 def test_autocast(interface):
     def under_autocast(train, trainee):
         eager_loss = trainee.loss
-        trainee.loss = torch.autocast("cpu")(eager_loss)
-        return train if train == trainee.loop_step else torch.autocast("cpu")(train)
+        trainee.loss = torch.autocast(DEVICE)(eager_loss)
+        return train if train == trainee.loop_step else torch.autocast(DEVICE)(train)
 
     check(interface, perceptron(Sharing(), nn.LayerNorm(64)), "80%", wrap=under_autocast)
 

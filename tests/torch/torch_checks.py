@@ -4,11 +4,27 @@ import copy
 import gc
 import json
 
+import pytest
 import torch
 from torch.nn import functional
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import remate.torch
+from torch_models import DEVICE
+
+any_device = pytest.mark.devices("cpu", "cuda")
+cpu_only = pytest.mark.devices("cpu")
+
+
+def on_device(structure):
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.to(DEVICE), structure)
+
+
+def cross_entropy(logits, labels):
+    """A GPU has no deterministic kernel for the labels of an image, so there they are rows."""
+    if logits.is_cuda and labels.dim() > 1:
+        logits, labels = logits.movedim(1, -1).flatten(0, -2), labels.flatten()
+    return functional.cross_entropy(logits, labels)
 
 
 def size_of(*structures):
@@ -56,12 +72,13 @@ class Trainee:
     """A copy of a model with an optimizer of its own. `y=None`: the model computes its loss."""
 
     def __init__(self, model, x, y, optimizer=torch.optim.AdamW):
-        self.model, self.x, self.y = copy.deepcopy(model), x, y
+        self.model = copy.deepcopy(model).to(DEVICE)
+        self.x, self.y = on_device((x, y))
         self.optimizer = optimizer(self.model.parameters())
         self.losses = []
 
     def loss(self, x, y):
-        return self.model(**x).loss if y is None else functional.cross_entropy(self.model(x), y)
+        return self.model(**x).loss if y is None else cross_entropy(self.model(x), y)
 
     def loop_step(self, x, y):
         loss = self.loss(x, y)
@@ -75,7 +92,7 @@ class Trainee:
         if interface != "compile_step":
             limit = limited(interface, self.model, budget, optimizer=self.optimizer, **options)
             return self.loop_step, limit
-        loss = None if self.y is None else functional.cross_entropy
+        loss = None if self.y is None else cross_entropy
         step = remate.torch.compile_step(
             self.model, loss, self.optimizer, budget, verbose=0, **options
         )
@@ -94,7 +111,7 @@ class Trainee:
         """Returns each step's measured peak, which must not be over the plan's."""
         torch.manual_seed(1)
         peaks = []
-        for x, y in batches or [(self.x, self.y)] * 3:
+        for x, y in on_device(batches) or [(self.x, self.y)] * 3:
             peaks.append(self.peak_of(train, x, y))
             if planned:
                 assert planned.plan.peak_bytes <= planned.plan.budget_bytes
@@ -140,14 +157,14 @@ def check(
     return planned
 
 
-def check_network(setup, allowance=0):
+def check_network(setup):
     """With the activations halved and at the smallest budget, through both interfaces."""
     eager = Trainee(*setup)
     plain_peak = max(eager.train(eager.loop_step))
     gradients = size_of(list(eager.model.parameters()))
     floor = size_of(list(eager.model.state_dict(keep_vars=True).values()), setup[1:]) + gradients
     floor += size_of(list(eager.optimizer.state.values()))
-    halved = floor + (plain_peak - floor) // 2 + allowance
+    halved = floor + (plain_peak - floor) // 2
 
     for interface, budget in (
         ("limit_memory", halved),
@@ -160,4 +177,4 @@ def check_network(setup, allowance=0):
         peak = max(ours.train(train, planned))
         ours.assert_equals(eager)
         assert peak <= halved
-        assert planned.plan.peak_bytes - peak <= max(0.02 * peak, 2e6) + allowance
+        assert planned.plan.peak_bytes - peak <= max(0.02 * peak, 2e6)

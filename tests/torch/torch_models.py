@@ -1,9 +1,12 @@
 """Small versions of real networks, each with a batch."""
 
+import os
+
 import torch
 from torch import nn
 from torch.nn import functional
 
+DEVICE = os.environ.get("REMATE_TEST_DEVICE", "cpu")
 CLASSES = 10
 
 
@@ -103,4 +106,4 @@ class Branch(nn.Module):
 def perceptron(*middle):
     """Its activations, of 512 KiB each, far outweigh its weights."""
     model = nn.Sequential(nn.Linear(16, 64), tower(), *middle, tower(), nn.Linear(64, CLASSES))
-    return model, torch.randn(2048, 16), labels(2048)
+    return model.to(DEVICE), torch.randn(2048, 16).to(DEVICE), labels(2048).to(DEVICE)

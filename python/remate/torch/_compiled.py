@@ -8,13 +8,15 @@ from typing import Any
 
 import torch
 
+from remate import _core
 from remate.torch import _dynamo, _private
 from remate.torch._codegen import generator_of
 from remate.torch._loop import Company, Loop
 from remate.torch._passes import Pass, Variant, run_forward
+from remate.torch._planning import build, tensor_names
 from remate.torch._region import Region
 from remate.torch._trace import Tangents, trace_region
-from remate.torch._turn import guess_tangents, outline_turn, written_inputs
+from remate.torch._turn import drop_previous_outputs, guess_tangents, outline_turn, written_inputs
 
 
 @dataclass
@@ -32,6 +34,7 @@ class CompiledEngine:
         self._intercepted = _dynamo.Intercepted(self._run)
         self._plans: weakref.WeakKeyDictionary[Region, _RegionPlans] = weakref.WeakKeyDictionary()
         self._passes = 0
+        self._previous_outputs: list[weakref.ref[torch.UntypedStorage]] = []
 
     def __call__(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Raises NotOneGraphError before the function has had any effect."""
@@ -53,7 +56,12 @@ class CompiledEngine:
         variant = self._variant(region, inputs, plans.tangents, self._loop.begin_pass(inputs))
         owner = Pass(variant, inputs, functools.partial(self._prepare_replay, region))
         self._loop.add_pass(owner)
-        return run_forward(owner, inputs)
+        if not any(storage() is not None for storage in self._previous_outputs):
+            self._loop.latest = variant.lean
+        outputs = run_forward(owner, inputs)
+        arrays = (output for output in outputs if output.dim())
+        self._previous_outputs = [weakref.ref(output.untyped_storage()) for output in arrays]
+        return outputs
 
     def _prepare_replay(
         self, region: Region, owner: Pass, inputs: Sequence[torch.Tensor], tangents: Tangents
@@ -98,6 +106,13 @@ class CompiledEngine:
         outline, owned_bytes = outline_turn(loop, trace, inputs, order, company)
         planned = loop.planner.plan(outline, loop.model, owned_bytes)
 
+        lean = planned.plan, planned.graph
+        if not company.is_replay:
+            drop_previous_outputs(outline)
+            graph = build(outline, tensor_names(loop.model)).graph
+            plan = _core.follow(graph, planned.plan)
+            lean = (plan, graph) if plan.peak_bytes < planned.plan.peak_bytes else lean
+
         written, advanced = written_inputs(trace)
         computing = [node for node in trace.forward + trace.backward if not node.is_view]
         read = {value.storage for node in computing for value in node.inputs}
@@ -105,6 +120,7 @@ class CompiledEngine:
         draws = [generator_of(node) for node in trace.forward if node.draws]
         return Variant(
             planned=planned,
+            lean=lean,
             tangents={at: value.layout for at, value in trace.tangents.items()},
             differentiable=trace.differentiable,
             delivered=frozenset(trace.gradients),

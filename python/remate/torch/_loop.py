@@ -35,6 +35,8 @@ class Company:
     """Those that may still get a backward. Each keeps its batch, outputs and their gradients."""
     is_second: bool = False
     """A later pass has had its backward, and autograd may be holding its gradients."""
+    is_replay: bool = False
+    """Forward runs again, while the caller holds the outputs of its first run."""
 
     @property
     def keeps_gradients(self) -> bool:
@@ -121,7 +123,8 @@ class Loop:
         count = sum(not other.is_finished for other in self._living if other is not owner)
         # Rounded up to a power of two, so that a growing number needs few plans.
         passes = count and 1 << (count - 1).bit_length()
-        return Company(has_gradients, passes, owner is not None and pending is not owner)
+        is_replay = owner is not None
+        return Company(has_gradients, passes, is_replay and pending is not owner, is_replay)
 
     def begin_pass(self, inputs: Sequence[torch.Tensor]) -> Company:
         self._bucket_bytes = _distributed.bucket_bytes(self.model)

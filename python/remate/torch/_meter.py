@@ -16,6 +16,8 @@ from remate._measurement import Measurement
 from remate.torch import _private
 
 _Result = TypeVar("_Result")
+_LAUNCH_CYCLES = 1_000_000  # about half a millisecond, for the host to queue an op's kernels
+_LAUNCH_SECONDS = 5e-6  # no op is free, however short its kernel
 
 
 class _HostAllocator:
@@ -120,6 +122,31 @@ def where_readable(device: torch.device, function: Callable[[], _Result]) -> _Re
 def synchronize(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
+
+
+def _kernel_seconds(device: torch.device, function: Callable[[], object]) -> float:
+    """In a step the GPU has work queued, so the host's time to launch a kernel is hidden."""
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    with torch.cuda.device(device):
+        _private.keep_gpu_busy(_LAUNCH_CYCLES)
+        start.record()
+        function()
+        end.record()
+    end.synchronize()
+    return max(_LAUNCH_SECONDS, start.elapsed_time(end) / 1000)
+
+
+def run_alone(device: torch.device, function: Callable[[], _Result]) -> tuple[_Result, float, int]:
+    """An op's result, its seconds, and its peak above the level on entry."""
+    results: list[_Result] = []
+    with meter_for(device).read() as reading:
+        if device.type == "cuda":
+            seconds = _kernel_seconds(device, lambda: results.append(function()))
+        else:
+            start = time.perf_counter()
+            results.append(function())
+            seconds = time.perf_counter() - start
+    return results.pop(), seconds, reading.peak_bytes
 
 
 def measure(

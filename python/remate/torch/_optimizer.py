@@ -1,9 +1,10 @@
-"""Sizes an optimizer's state and step, and runs a stock one a parameter at a time."""
+"""Sizes an optimizer's state and step, and runs a stock one on a few parameters at a time."""
 
+import contextlib
 import copy
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -153,14 +154,30 @@ def is_separable(optimizer: Optimizer) -> bool:
     return type(optimizer) in _SEPARABLE and not _private.has_step_hooks(optimizer)
 
 
-def update_one(
-    optimizer: Optimizer, group_index: int, parameter: torch.Tensor, gradient: torch.Tensor
-) -> None:
-    """Run the optimizer's own step on a single parameter."""
-    groups = optimizer.param_groups
-    optimizer.param_groups = [{**groups[group_index], "params": [parameter]}]
-    parameter.grad = gradient
+@contextlib.contextmanager
+def with_gradients(
+    parameters: Sequence[torch.Tensor], gradients: Sequence[torch.Tensor]
+) -> Iterator[None]:
     try:
-        _private.bare_step(optimizer)(optimizer)
+        for parameter, gradient in zip(parameters, gradients, strict=True):
+            parameter.grad = gradient
+        yield
     finally:
-        optimizer.param_groups, parameter.grad = groups, None
+        for parameter in parameters:
+            parameter.grad = None
+
+
+def update_some(
+    optimizer: Optimizer,
+    group_index: int,
+    parameters: list[torch.Tensor],
+    gradients: list[torch.Tensor],
+) -> None:
+    """Run the optimizer's own step on these parameters of one group."""
+    groups = optimizer.param_groups
+    optimizer.param_groups = [{**groups[group_index], "params": parameters}]
+    try:
+        with with_gradients(parameters, gradients):
+            _private.bare_step(optimizer)(optimizer)
+    finally:
+        optimizer.param_groups = groups

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from remate import _core
 from remate._errors import UnsupportedError
 from remate.torch import _private
 from remate.torch._loop import modified_in_place, refuse_double_backward
@@ -28,6 +29,8 @@ class Variant:
     """A plan for one region, one set of output gradients, and gradients present or absent."""
 
     planned: Planned
+    lean: tuple[_core.Plan, _core.Graph]
+    """What it comes to if the caller has let go of the previous pass's outputs."""
     tangents: Tangents
     differentiable: list[bool]
     delivered: frozenset[int]

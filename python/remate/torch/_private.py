@@ -17,7 +17,8 @@ try:
     import torch.utils.checkpoint
     from torch._C._autograd import _disable_profiler_legacy, _enable_profiler_legacy
     from torch._dynamo.symbolic_convert import InstructionTranslator
-    from torch._dynamo.variables.torch import tracing_state_functions
+    from torch._dynamo.variables import ConstantVariable
+    from torch._dynamo.variables.torch import TorchInGraphFunctionVariable, tracing_state_functions
     from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
     from torch.autograd import profiler_legacy
     from torch.optim.optimizer import (
@@ -42,30 +43,47 @@ DYNAMO_ERRORS = (
 )
 
 
-def dynamo_settings(*, any_size: bool) -> Any:
+@contextlib.contextmanager
+def dynamo_settings(*, any_size: bool) -> Iterator[None]:
     """For one call: no fall-back to eager, no splitting, and no graph break at a message.
 
     With `any_size`, a size that has changed is traced as a symbol.
     """
-    config = torch._dynamo.config
-    ignoring = "ignore_logging_functions"
-    if not hasattr(config, ignoring):
-        ignoring = "ignore_logger_methods"
-    logger = logging.Logger
-    loggers = [getattr(logger, name, None) for name in _LOGGER_METHODS]
-    return config.patch(
-        {
-            "recompile_limit": 10_000,
-            "accumulated_recompile_limit": 10_000,
-            "suppress_errors": False,
-            "optimize_ddp": False,
-            "automatic_dynamic_shapes": any_size,
-            "specialize_float": True,
-            "skip_nnmodule_hook_guards": False,
-            "reorderable_logging_functions": {print, warnings.warn},
-            ignoring: {method for method in loggers if method is not None},
-        }
-    )
+    loggers = [getattr(logging.Logger, name, None) for name in _LOGGER_METHODS]
+    settings = {
+        "recompile_limit": 10_000,
+        "accumulated_recompile_limit": 10_000,
+        "suppress_errors": False,
+        "optimize_ddp": False,
+        "automatic_dynamic_shapes": any_size,
+        "specialize_float": True,
+        "skip_nnmodule_hook_guards": False,
+        "reorderable_logging_functions": {print, warnings.warn},
+        "ignore_logging_functions": {method for method in loggers if method is not None},
+    }
+    # Hugging Face asks this on a GPU. A Python value is a graph break unless Dynamo knows it.
+    handlers = TorchInGraphFunctionVariable._get_handlers()
+    no_capture = {torch.cuda.is_current_stream_capturing: lambda *_: ConstantVariable.create(False)}
+    with (
+        torch._dynamo.config.patch(settings),
+        _replaced(handlers, no_capture),
+        # PyTorch 2.11 logs an error for each trace, since it cannot sort the ignored functions.
+        _replaced(vars(torch._dynamo.utils), {"_get_dynamo_config_for_logging": lambda: None}),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def _replaced(table: dict[Any, Any], entries: dict[Any, Any]) -> Iterator[None]:
+    """It is on each step's path, where `mock.patch` would be slow."""
+    earlier = {key: table[key] for key in entries if key in table}
+    table.update(entries)
+    try:
+        yield
+    finally:
+        for key in entries.keys() - earlier.keys():
+            table.pop(key, None)
+        table.update(earlier)
 
 
 def _eager_answers() -> dict[Any, Any]:
@@ -80,9 +98,8 @@ def _eager_answers() -> dict[Any, Any]:
 
 def unnoticed() -> Any:
     """Dynamo tells the code that asks that it is not being compiled."""
-    return mock.patch.object(
-        torch._dynamo.variables.torch, "tracing_state_functions", _eager_answers
-    )
+    module = torch._dynamo.variables.torch
+    return _replaced(vars(module), {"tracing_state_functions": _eager_answers})
 
 
 # Hugging Face asks in these only to avoid a ContextVar, which Dynamo cannot trace.
@@ -229,6 +246,10 @@ def note_step(optimizer: Any) -> None:
 
 def defaults_to_foreach(parameters: list[torch.Tensor]) -> bool:
     return bool(_default_to_fused_or_foreach(parameters, differentiable=False)[1])
+
+
+def keep_gpu_busy(cycles: int) -> None:
+    torch.cuda._sleep(cycles)
 
 
 def profiler_is_on() -> bool:

@@ -2,7 +2,6 @@
 
 import functools
 import re
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -60,18 +59,13 @@ def _run(node: Node, arguments: Any, device: torch.device) -> _Finding:
     if node.overwrite and node.reusable:  # the budget may have no room for a separate output
         spent = args[node.args.index(node.reusable[0])]
         call, reused_bytes = functools.partial(node.overwrite, spent), node.outputs[0].bytes
-    _meter.synchronize(device)
-    with _meter.meter_for(device).read() as reading:
-        start = time.perf_counter()
-        result = call(*args, **kwargs)
-        _meter.synchronize(device)
-        seconds = time.perf_counter() - start
+    result, seconds, peak = _meter.run_alone(device, functools.partial(call, *args, **kwargs))
     results = [result] if node.positions is None else [result[at] for at in node.positions]
     outputs = [
         (0, None) if tensor is None else (tensor.untyped_storage().nbytes(), tensor.dtype)
         for tensor in results[: len(node.outputs)]
     ]
-    workspace = max(0, reading.peak_bytes + reused_bytes - sum(size for size, _ in outputs))
+    workspace = max(0, peak + reused_bytes - sum(size for size, _ in outputs))
     return _Finding(Probe(seconds, workspace), outputs)
 
 

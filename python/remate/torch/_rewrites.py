@@ -11,7 +11,7 @@ from remate.torch._nodes import Node, Trace, Value
 
 aten = torch.ops.aten
 
-_CHUNK_BYTES = 2**19  # small enough to stay in the processor's cache
+_HOST_CHUNK_BYTES, _GPU_CHUNK_BYTES = 2**19, 2**24  # small enough to stay in the cache
 _MOST_CHUNKS = 64
 
 
@@ -46,7 +46,8 @@ def loss_gradient(
 ) -> torch.Tensor:
     """Cross-entropy's two backward kernels, a few rows at a time. `out` may be `log_shares`."""
     out = torch.empty_like(log_shares) if out is None else out
-    chunks = min(_MOST_CHUNKS, max(1, log_shares.nbytes // _CHUNK_BYTES))
+    chunk_bytes = _GPU_CHUNK_BYTES if log_shares.is_cuda else _HOST_CHUNK_BYTES
+    chunks = min(_MOST_CHUNKS, max(1, log_shares.nbytes // chunk_bytes))
     count = max(1, -(-len(log_shares) // chunks))
     for first in range(0, len(log_shares), count):
         rows = slice(first, first + count)

@@ -52,6 +52,13 @@ def _with_deliveries(trace: Trace, order: Sequence[int]) -> list[Node]:
     return nodes + trace.backward[done:]
 
 
+def drop_previous_outputs(outline: Outline) -> None:
+    """For a loop that keeps no more of them than its loss."""
+    (previous,) = outline.nodes[0].outputs
+    storages = {value.storage for value in outline.trace.outputs if value.layout.shape}
+    previous.bytes -= sum(value.bytes for value in storages)
+
+
 def outline_turn(
     loop: Loop, trace: Trace, inputs: Sequence[torch.Tensor], order: Sequence[int], company: Company
 ) -> tuple[Outline, int]:
@@ -66,7 +73,8 @@ def outline_turn(
     # A loop's variables still hold the previous turn's outputs, loss and batch during forward.
     output_bytes = sum(value.bytes for value in {value.storage for value in trace.outputs})
     batch_bytes = distinct_bytes([*inputs, *around.held]) - distinct_bytes(around.held)
-    previous = untyped_value(output_bytes + loss.copy_bytes + batch_bytes + written)
+    held_outputs = 0 if company.is_replay else output_bytes
+    previous = untyped_value(held_outputs + loss.copy_bytes + batch_bytes + written)
     start = Node("previous outputs", None, outputs=[previous], effect=Effect.OUTSIDE)
     handover = Node("return", None, (previous, trace.outputs), effect=Effect.ORDERED)
     caller = Node("your loss", None, (trace.outputs,), outputs=tangents, effect=Effect.OUTSIDE)
@@ -91,6 +99,7 @@ def outline_turn(
         set_aside={
             **around.set_aside,
             "earlier passes": company.passes * (batch_bytes + 2 * output_bytes + written),
+            "the first run's outputs": company.is_replay * output_bytes,
             "the next batch": loop.fetched_batches() * batch_bytes,
             "labels": loss.label_bytes,
             "buffers for a replay": 2 * written + advanced,

@@ -1,7 +1,7 @@
 """Adds the optimizer's update to a step."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -10,8 +10,12 @@ from torch.optim import Optimizer
 from remate._core import Effect, Phase
 from remate._probing import Probe
 from remate.torch import _optimizer
-from remate.torch._nodes import Node
+from remate.torch._nodes import Layout, Node
 from remate.torch._planning import Outline
+
+# Each takes about as long to update as the call around it does.
+_HOST_BUCKET_BYTES, _GPU_BUCKET_BYTES = 2**20, 2**26
+_FEWEST_BUCKETS = 8  # a bucket's gradients are all held at once
 
 
 def in_model_order(parameters: list[torch.Tensor], model: torch.nn.Module) -> list[torch.Tensor]:
@@ -26,15 +30,28 @@ def _step_all(
     parameters: list[torch.Tensor],
     gradients: list[torch.Tensor],
 ) -> None:
-    for parameter, gradient in zip(parameters, gradients, strict=True):
-        parameter.grad = gradient
-    try:
+    with _optimizer.with_gradients(parameters, gradients):
         if max_grad_norm is not None:
             torch.nn.utils.clip_grad_norm_(parameters, max_grad_norm)
         optimizer.step()
-    finally:
-        for parameter in parameters:
-            parameter.grad = None
+
+
+def _buckets(parameters: list[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
+    """Runs of neighbours. A call of the optimizer for each would take longer than its kernels."""
+    is_on_gpu = any(each.is_cuda for each in parameters)
+    most = _GPU_BUCKET_BYTES if is_on_gpu else _HOST_BUCKET_BYTES
+    most = min(most, sum(each.nbytes for each in parameters) // _FEWEST_BUCKETS)
+    bucket: list[torch.Tensor] = []
+    size = 0
+    for parameter in parameters:
+        # A bias stays with its weight, however large that is.
+        if bucket and size + parameter.nbytes > most and min(size, parameter.nbytes) > most // 16:
+            yield bucket
+            bucket, size = [], 0
+        bucket.append(parameter)
+        size += parameter.nbytes
+    if bucket:
+        yield bucket
 
 
 def add_update(
@@ -44,8 +61,13 @@ def add_update(
     position_of = {id(outline.inputs[position]): position for position in trace.gradients}
     updated = [each for each in _optimizer.parameters_of(optimizer) if id(each) in position_of]
 
-    def add(kind: str, call: Callable[..., None], args: Any, writes: Any, workspace: int) -> None:
-        node = Node(kind, call, args, writes=writes, phase=Phase.UPDATE, layer="optimizer")
+    def add(
+        kind: str, call: Callable[..., None], stepped: list[torch.Tensor], workspace: int
+    ) -> None:
+        positions = [position_of[id(each)] for each in stepped]
+        weights = [trace.inputs[at] for at in positions]
+        args = weights, [trace.gradients[at] for at in positions]
+        node = Node(kind, call, args, writes=weights, phase=Phase.UPDATE, layer="optimizer")
         node.probe = Probe(workspace=workspace)
         outline.nodes.append(node)
 
@@ -53,24 +75,21 @@ def add_update(
         state_bytes = 0
         footprints: dict[Any, _optimizer.Footprint] = {}
         for index, group in enumerate(optimizer.param_groups):
-            for parameter in (each for each in group["params"] if id(each) in position_of):
-                position = position_of[id(parameter)]
-                weight = trace.inputs[position]
-                key = index, weight.layout
+            members = set(map(id, group["params"]))
+            as_ready = [outline.inputs[at] for at in trace.gradients]
+            for bucket in _buckets([each for each in as_ready if id(each) in members]):
+                key = index, *map(Layout.of, bucket)
                 if key not in footprints:
-                    footprints[key] = _optimizer.footprint(optimizer, [parameter])
+                    footprints[key] = _optimizer.footprint(optimizer, bucket)
                 state_bytes += footprints[key].state_bytes
-                call = functools.partial(_optimizer.update_one, optimizer, index)
-                args = (weight, trace.gradients[position])
-                add("update", call, args, [weight], footprints[key].workspace)
+                call = functools.partial(_optimizer.update_some, optimizer, index)
+                add("update", call, bucket, footprints[key].workspace)
     else:
         updated = in_model_order(updated, model)
-        weights = [trace.inputs[position_of[id(each)]] for each in updated]
-        gradients = [trace.gradients[position_of[id(each)]] for each in updated]
         whole = _optimizer.footprint(optimizer, updated)
         state_bytes = whole.state_bytes
         call = functools.partial(_step_all, optimizer, max_grad_norm)
-        add("step", call, (weights, gradients), weights, whole.workspace + 16 * len(updated))
+        add("step", call, updated, whole.workspace + 16 * len(updated))
         outline.nodes[-1].effect = Effect.ORDERED  # a hook may draw random numbers
 
     idle = [each for each in optimizer.state if id(each) not in position_of]

@@ -1,7 +1,6 @@
 """The time and memory of ATen calls and autograd nodes, measured when each is first met."""
 
 import functools
-import time
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -46,17 +45,13 @@ def results_of(result: Any) -> Sequence[Any]:
     return result if isinstance(result, tuple | list) else (result,)
 
 
-def _timed(device: torch.device, function: Callable[[], Any]) -> tuple[Any, float, int]:
-    def run() -> tuple[Any, float, int]:
-        _meter.synchronize(device)
-        with _meter.meter_for(device).read() as reading:
-            start = time.perf_counter()
-            result = function()
-            _meter.synchronize(device)
-            seconds = time.perf_counter() - start
-        return result, seconds, reading.peak_bytes
-
-    return _meter.where_readable(device, run)
+def _timed(
+    device: torch.device, function: Callable[[], Any], *, may_repeat: bool = True
+) -> tuple[Any, float, int]:
+    # On a GPU the first run loads the kernel, and may try out algorithms in whatever is free.
+    if device.type == "cuda" and may_repeat:
+        function()
+    return _meter.where_readable(device, functools.partial(_meter.run_alone, device, function))
 
 
 def _output_bytes(call: Call, input_bytes: int) -> int:
@@ -122,7 +117,9 @@ class Costs:
         if cost:
             result = run()
         else:
-            result, seconds, peak = _timed(device, run)
+            has_effect = call.writes or call.statistics or call.random
+            is_pure = not has_effect and call.function.namespace == "aten"  # type: ignore[attr-defined]
+            result, seconds, peak = _timed(device, run, may_repeat=is_pure)
             tensors = [each for each in results_of(result) if isinstance(each, torch.Tensor)]
             made = 0 if call.writes else sum(each.untyped_storage().nbytes() for each in tensors)
             cost = self._remember(key, Cost(seconds, peak, max(0, peak - made)))
