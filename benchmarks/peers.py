@@ -90,7 +90,8 @@ def compare(subject: Any, rounds: int, skipped: list[str]) -> dict[str, Way]:
     for name, make in subject.peers().items():
         if not any(word in name for word in skipped):
             contest.enter(name, make())
-            contest.enter_remate(AT_PEER + name, contest.ways[name].peak_bytes)
+            options = {"backend": "inductor"} if "Inductor" in name else {}
+            contest.enter_remate(AT_PEER + name, contest.ways[name].peak_bytes, **options)
     contest.enter_remate(AMPLE, 2 * plain_peak)
     contest.enter_remate(HALVED, halved_budget(subject, plain_peak))
     contest.enter_remate(SMALLEST, "min")

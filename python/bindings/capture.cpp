@@ -50,10 +50,12 @@ void bind_program(nb::module_& module) {
       .def_ro("inputs", &Instruction::inputs)
       .def_ro("outputs", &Instruction::outputs)
       .def_ro("repeat", &Instruction::repeat)
-      .def_ro("spent", &Instruction::spent);
+      .def_ro("spent", &Instruction::spent)
+      .def_ro("step", &Instruction::step);
   nb::class_<Program>(module, "Program")
       .def_ro("instructions", &Program::instructions)
-      .def_ro("results", &Program::results);
+      .def_ro("results", &Program::results)
+      .def_ro("held_bytes", &Program::held_bytes);
 }
 
 }  // namespace

@@ -274,12 +274,18 @@ class Instruction:
     @property
     def spent(self) -> int | None: ...
 
+    @property
+    def step(self) -> int: ...
+
 class Program:
     @property
     def instructions(self) -> list[Instruction]: ...
 
     @property
     def results(self) -> list[int]: ...
+
+    @property
+    def held_bytes(self) -> list[int]: ...
 
 class Capture:
     @property

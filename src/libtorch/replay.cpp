@@ -30,7 +30,7 @@ Replay::Replay(Program program, Trace trace)
 
 void Replay::perform(const Instruction& instruction, Slots& slots) const {
   using Kind = Instruction::Kind;
-  const auto& [kind, node, inputs, outputs, repeat, spent] = instruction;
+  const auto& [kind, node, inputs, outputs, repeat, spent, step] = instruction;
   if (kind == Kind::free) {
     for (const Slot slot : inputs) slots.tensors[slot].reset();
   } else if (kind == Kind::copy) {

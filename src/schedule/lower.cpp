@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <numeric>
 #include <utility>
 
 #include "schedule/simulate.hpp"
@@ -20,15 +21,23 @@ class Lowering {
         dying_(steps.size() + 1),
         runs_left_(capture.graph.ops.size()),
         has_run_(capture.graph.ops.size()) {
-    for (const Copy& copy : simulate(capture.graph, steps).copies) {
+    const Simulation simulation = simulate(capture.graph, steps);
+    std::vector<Bytes>& held = program_.held_bytes;
+    held.resize(steps.size() + 2);
+    held.front() = simulation.resident_bytes;
+    for (const Copy& copy : simulation.copies) {
       dying_[copy.last].push_back(copy.tensor);
+      held[copy.first + 1] += capture.graph.tensors[copy.tensor].bytes;
+      held[copy.last + 1] -= capture.graph.tensors[copy.tensor].bytes;
     }
+    held.resize(steps.size());
+    std::partial_sum(held.begin(), held.end(), held.begin());
     for (const OpId op : steps) ++runs_left_[op];
     for (const auto& [value, tensor] : capture.residents) slot_of_[tensor] = next_slot_++;
   }
 
   Program run() {
-    for (Step step = 0; step < std::ssize(steps_); ++step) lower_step(step);
+    for (; step_ < std::ssize(steps_); ++step_) lower_step(step_);
     bind(capture_.result_reads);
     program_.results = slots_for(capture_.results);
     return std::move(program_);
@@ -37,7 +46,7 @@ class Lowering {
  private:
   std::vector<Slot> emit(Kind kind, NodeId node, std::vector<Slot> inputs,
                          std::size_t outputs = 0) {
-    Instruction instruction{.kind = kind, .node = node, .inputs = std::move(inputs)};
+    Instruction instruction{.kind = kind, .node = node, .inputs = std::move(inputs), .step = step_};
     while (instruction.outputs.size() < outputs) instruction.outputs.push_back(next_slot_++);
     return program_.instructions.emplace_back(std::move(instruction)).outputs;
   }
@@ -131,6 +140,7 @@ class Lowering {
   const Capture& capture_;
   std::span<const OpId> steps_;
   Program program_;
+  Step step_ = 0;
   Slot next_slot_ = 0;
   std::vector<Slot> slot_of_;                 // of each tensor's latest copy
   std::vector<std::vector<TensorId>> dying_;  // for each step

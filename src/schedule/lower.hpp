@@ -30,11 +30,13 @@ struct Instruction {
   bool repeat = false;  // the node has run before
   // A reusable input that dies here. The plan counts on the first output taking its place.
   std::optional<Slot> spent;
+  std::int64_t step = 0;  // of the plan; those that rebuild the results come after its last
 };
 
 struct Program {
   std::vector<Instruction> instructions;
   std::vector<Slot> results;
+  std::vector<Bytes> held_bytes;  // as each step begins
 };
 
 // Throws InvalidPlan unless the steps are a valid plan for the capture's graph.

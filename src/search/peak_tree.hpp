@@ -6,7 +6,9 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <functional>
 #include <limits>
+#include <numeric>
 #include <span>
 #include <utility>
 #include <vector>
@@ -67,6 +69,11 @@ class PeakTree {
     return std::span(nodes_).subspan(region_count_, region_count_);
   }
 
+  Bytes peak() const {
+    return std::accumulate(regions().begin(), regions().end(), Stretch{},
+                           std::mem_fn(&Stretch::then))
+        .peak;
+  }
   int region_of(int leaf) const { return leaf / (leaf_count_ / region_count_); }
 
   // The leaf in which a region peaks.

@@ -7,6 +7,7 @@
 #include "search/anneal.hpp"
 #include "search/random.hpp"
 #include "search/seeds.hpp"
+#include "search/straighten.hpp"
 
 namespace remate {
 namespace {
@@ -31,6 +32,7 @@ constexpr int long_seed_factor = 4;
 
 // Where a search starts.
 struct Outset {
+  Steps order;  // tidied, with each op once
   std::vector<Candidate> seeds;
   double price = 0;  // what a byte is thought to be worth
   std::int64_t work = 0;
@@ -135,7 +137,8 @@ Candidate improve(const Problem& problem, const Goal& goal, Outset outset, Worke
     // Without a budget, or with few rounds, there is too little work to spread.
     select(goal, best, goal.budget && rounds == most_rounds ? walk_count - round : 0, walks);
   }
-  return best;
+  const Bytes limit = std::max(best.peak_bytes, goal.budget.value_or(0));
+  return measure(problem, straighten(problem, best.steps, outset.order, limit));
 }
 
 }  // namespace
@@ -147,7 +150,7 @@ Candidate search(const Problem& problem, Bytes budget, const Bound& bound,
                 .work = usual_work(problem),
                 .random_seed = random_seed};
   workers.run(1, [&](int) {
-    const Steps order = tidy_order(problem);
+    const Steps& order = outset.order = tidy_order(problem);
     outset.seeds.push_back(measure(problem, order));
     if (outset.seeds.front().peak_bytes <= budget) return;
     for (const Steps& steps : seeds) outset.seeds.push_back(measure(problem, steps));
@@ -161,7 +164,7 @@ Candidate search_smallest(const Problem& timed, Workers& workers) {
   const Problem problem = with_structural_costs(timed);
   const Goal goal{.peak_bound = largest_op_memory(problem)};
   Outset outset{.price = 4 * mean_price(problem), .work = 2 * usual_work(problem)};
-  Steps order;
+  Steps& order = outset.order;
   workers.run(1, [&](int) { order = tidy_order(problem); });
   outset.seeds.push_back(measure(problem, order));
   // Seeds for ever tighter budgets, as long as that lowers the peak by a tenth.

@@ -1,6 +1,7 @@
 """What lowers the floor: ops that write over an input, narrow masks and a loss in chunks."""
 
 import json
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -68,6 +69,29 @@ def wide_head():
 def test_cross_entropy_holds_the_logits_once():
     plan = check("compile_step", wide_head(), "min").plan
     assert plan.peak_bytes - plan.resident_bytes < 1.2 * LOGITS_BYTES
+
+
+class Output(NamedTuple):
+    loss: torch.Tensor
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+def test_a_loss_in_half_precision_casts_only_what_it_picks(reduction, tmp_path):
+    class Classifier(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body = model
+
+        def forward(self, x, y):
+            with torch.autocast(DEVICE, torch.bfloat16):
+                shares = self.body(x).log_softmax(1, torch.bfloat16)
+                return Output(loss=functional.nll_loss(shares, y, reduction=reduction).sum())
+
+    model, x, y = wide_head()
+    planned = check("compile_step", (Classifier(), {"x": x, "y": y}, None), "min")
+    planned.graph.save(tmp_path / "graph.json")
+    tensors = json.loads((tmp_path / "graph.json").read_text())["tensors"]
+    assert max(tensor["bytes"] for tensor in tensors) == LOGITS_BYTES // 2
 
 
 def test_the_loss_runs_in_chunks_only_if_asked():

@@ -100,7 +100,7 @@ class Limit:
             note = error.note()
         outputs = self._eager(original, args, kwargs)  # if the fault is the user's, this says so
         self._compiled = None
-        self._loop.planner.say_once(note)
+        self._loop.planner.note_eager(note)
         return outputs
 
 
@@ -119,6 +119,7 @@ def limit_memory(
     *,
     optimizer: Optimizer | str = "AdamW",
     reserve: int | str | None = None,
+    backend: str = "eager",
     verbose: int = 1,
     time_limit: float | None = None,
     seed: int = 0,
@@ -129,7 +130,8 @@ def limit_memory(
     `optimizer` (the object or its name) and `reserve`, the bytes set aside for your loss: by
     default what a cross-entropy on the output takes. The model plans on its first call with
     gradients enabled, and again for each new shape; `time_limit` and `seed` go to the planner.
-    `verbose=0` prints nothing. An earlier limit on the model is replaced.
+    `backend="inductor"` fuses kernels, which changes the rounding. `verbose=0` prints nothing.
+    An earlier limit on the model is replaced.
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
@@ -140,9 +142,8 @@ def limit_memory(
     if isinstance(model, torch.nn.parallel.DistributedDataParallel):
         model = model.module
     _advice.check_parameters(model)
-    loop = Loop(
-        model, make_planner(budget, verbose, time_limit, seed), optimizer, _reserve_bytes(reserve)
-    )
+    planner = make_planner(budget, verbose, time_limit, seed, backend)
+    loop = Loop(model, planner, optimizer, _reserve_bytes(reserve))
     if earlier := getattr(getattr(model, _entry_point(model)), _OWNER, None):
         earlier.remove()
     return Limit(loop)

@@ -13,6 +13,7 @@ from remate.torch import _device, _private
 from remate.torch._codegen import Runner, write_runner
 from remate.torch._distributed import is_first_rank
 from remate.torch._exhaustion import explained
+from remate.torch._fusion import Fuser
 from remate.torch._nodes import Node, Trace, Value
 from remate.torch._probe import Prober
 
@@ -116,13 +117,16 @@ class Planned:
 class OutlinePlanner:
     """Holds what the plans of one model share."""
 
-    def __init__(self, planner: Planner) -> None:
-        self._planner = planner
+    def __init__(self, planner: Planner, fuser: Fuser | None = None) -> None:
+        self._planner, self._fuser = planner, fuser
         self._highest_peak = 0
         self.prober = Prober()
 
     def say_once(self, text: str) -> None:
         self._planner.say_once(text)
+
+    def note_eager(self, note: str) -> None:
+        self.say_once(note + " Inductor is not used." * bool(self._fuser))
 
     def note_checkpoints(self) -> None:
         self.say_once("the model's own gradient checkpointing is on, and the plan replaces it.")
@@ -164,9 +168,16 @@ class OutlinePlanner:
         batch = [each for each in outline.inputs if id(each) not in names]
         plan = self.plan_graph(graph, device, ours, batch=batch)
         constants = list(outline.trace.constants.values())
-        count = len(outline.inputs) + len(constants)
-        runner = explained(write_runner(capture.lower(plan), outline.nodes, count), plan)
-        return Planned(graph, plan, runner, constants)
+        program = capture.lower(plan)
+        residents = dict(zip(outline.trace.inputs, outline.inputs, strict=True))
+        residents |= outline.trace.constants
+        steps = (
+            self._fuser.fuse(program, outline.nodes, residents, plan.peak_bytes)
+            if self._fuser
+            else program.instructions
+        )
+        runner = write_runner(steps, program.results, outline.nodes, len(residents))
+        return Planned(graph, plan, explained(runner, plan), constants)
 
 
 def make_planner(
@@ -174,8 +185,11 @@ def make_planner(
     verbose: int,
     time_limit: float | None,
     seed: int,
+    backend: str,
     costs: _core.Profile | None = None,
 ) -> OutlinePlanner:
+    if backend not in ("eager", "inductor"):
+        raise ValueError(f'backend must be "eager" or "inductor", not {backend!r}')
     planner = Planner(
         budget,
         BASELINE,
@@ -185,4 +199,4 @@ def make_planner(
         costs=costs,
         may_print=is_first_rank,
     )
-    return OutlinePlanner(planner)
+    return OutlinePlanner(planner, Fuser() if backend == "inductor" else None)

@@ -248,6 +248,15 @@ def defaults_to_foreach(parameters: list[torch.Tensor]) -> bool:
     return bool(_default_to_fused_or_foreach(parameters, differentiable=False)[1])
 
 
+def compile_with_inductor(function: Callable[..., Any], examples: list[torch.Tensor]) -> Any:
+    """For tensors of these very layouts. Unlike `torch.compile`, a call checks no guards."""
+    from torch import _inductor  # slow to import
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    module = make_fx(function, tracing_mode="fake")(*examples)
+    return _inductor.compile(module, examples)
+
+
 def keep_gpu_busy(cycles: int) -> None:
     torch.cuda._sleep(cycles)
 

@@ -13,7 +13,7 @@ from remate.torch import _device, _meter, _private
 from remate.torch._nodes import Layout, Node, Trace, Value
 
 
-def _key(node: Node) -> str:
+def key_of(node: Node) -> str:
     """The same in every process."""
     described = _private.tree_map_only(Value, lambda value: value.layout, (node.args, node.kwargs))
     name = node.call if hasattr(node.call, "namespace") else getattr(node.call, "__name__", "")
@@ -24,7 +24,7 @@ def _touched_bytes(node: Node) -> int:
     return sum(value.layout.bytes for value in (*node.inputs, *node.outputs))
 
 
-def _arguments(node: Node, residents: Mapping[Value, torch.Tensor], filler: int) -> Any:
+def stand_in_arguments(node: Node, residents: Mapping[Value, torch.Tensor], filler: int) -> Any:
     """Inputs are borrowed or shared where they can be, so a probe holds no more than a plan."""
     shared: dict[Layout, torch.Tensor] = {}
     changed = node.writes + node.statistics + node.reusable[:1]
@@ -74,7 +74,7 @@ def _measure(node: Node, residents: Mapping[Value, torch.Tensor], device: torch.
     if _touched_bytes(node) <= _device.free_bytes(device):
         for filler in (0, 1):  # zero is a valid index, and one a valid divisor
             try:
-                arguments = _arguments(node, residents, filler)
+                arguments = stand_in_arguments(node, residents, filler)
                 cold, warm = (_run(node, arguments, device) for _ in range(2))
             except (RuntimeError, IndexError, ValueError) as error:
                 reason, arguments = str(error), None
@@ -103,7 +103,7 @@ def _complete(
     setting: str,
 ) -> None:
     """Give the nodes their probes: known ones, cached ones, or else new ones."""
-    keys = list(map(_key, nodes))
+    keys = list(map(key_of, nodes))
     recalled = {} if findings.keys() >= set(keys) else recall(setting, keys)
     for key, (seconds, workspace, outputs) in recalled.items():
         typed = [(size, dtype and getattr(torch, dtype)) for size, dtype in outputs]
@@ -111,7 +111,7 @@ def _complete(
     lasting, is_news = {}, False
     with _private.below_autograd(), _device.forked_random_state(device):
         for node in nodes:
-            key = _key(node)  # anew, since an earlier finding may have corrected an input's type
+            key = key_of(node)  # anew, since an earlier finding may have corrected an input's type
             is_new = key not in findings
             finding = findings[key] = findings.get(key) or _measure(node, residents, device)
             _apply(finding, node)

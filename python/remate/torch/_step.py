@@ -172,7 +172,7 @@ class Step:
         results = self._train_eagerly(engine, call)
         self._eager = engine
         if note:
-            self._planner.say_once(note)
+            self._planner.note_eager(note)
         return results
 
     def _train_eagerly(self, engine: EagerEngine, call: tuple[Any, ...]) -> Any:
@@ -241,6 +241,7 @@ def compile_step(
     max_grad_norm: float | None = None,
     predictions: bool = False,
     exact: bool = True,
+    backend: str = "eager",
     costs: _core.Profile | None = None,
     verbose: int = 1,
     time_limit: float | None = None,
@@ -252,12 +253,13 @@ def compile_step(
     `max_grad_norm` and `optimizer.step`. With `loss=None` the model computes its own. `budget` is
     bytes, "8GiB", "50%", "min" or "auto". The step plans on its first call, and again for each new
     shape; `time_limit` and `seed` go to the planner, and so do the times in `costs`, a `profile`
-    of this step. `exact=False` lets the rounding change, to save more. `verbose=0` prints nothing.
+    of this step. Two options change the rounding: `exact=False` saves more memory, and
+    `backend="inductor"` fuses kernels. `verbose=0` prints nothing.
     """
     _check_arguments(model, loss)
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"optimizer must be a torch.optim object, not {type(optimizer).__name__}")
-    planner = make_planner(budget, verbose, time_limit, seed, costs)
+    planner = make_planner(budget, verbose, time_limit, seed, backend, costs)
     return Step(model, loss, optimizer, planner, predictions, max_grad_norm, exact=exact)
 
 

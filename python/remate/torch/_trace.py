@@ -13,7 +13,7 @@ from remate.torch._nodes import Layout, Trace, Value
 from remate.torch._overwriting import offer_overwrites
 from remate.torch._recorder import Recorder
 from remate.torch._region import NotOneGraphError, Region, under_autocast
-from remate.torch._rewrites import fuse_loss_gradients, narrow_masks
+from remate.torch._rewrites import fuse_losses, narrow_masks
 from remate.torch._splitting import find_heads
 
 Tangents = dict[int, Layout]
@@ -114,7 +114,7 @@ def trace_region(
             fakes = [_fake(tensor) for tensor in inputs]
             trace = _record(region, fakes, wanted, choose_tangents, exact)
         narrow_masks(trace)
-        fuse_loss_gradients(trace)
+        fuse_losses(trace)
         own_gradients(trace)
         settle_statistics(trace)
         check_written_inputs(trace, inputs)

@@ -1,0 +1,53 @@
+"""With `backend="inductor"` the budget holds, and only the rounding changes."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import remate.torch
+from torch_checks import Trainee, any_device
+from torch_models import DEVICE, Branch, labels, perceptron
+
+pytestmark = any_device
+
+
+class Gate(nn.Module):
+    def forward(self, x):
+        return functional.silu(x * 2 + 1) * x.sigmoid()
+
+
+def network():
+    def block():
+        return nn.Linear(64, 64), nn.BatchNorm1d(64), nn.ReLU(True), Gate(), nn.Dropout(0.1)
+
+    model = nn.Sequential(*block(), *block(), nn.Linear(64, 10))
+    return model, torch.randn(8192, 64), labels(8192)
+
+
+@pytest.mark.parametrize("interface", ["limit_memory", "compile_step"])
+def test_fused_kernels_keep_the_budget_and_the_statistics(interface, monkeypatch):
+    monkeypatch.setattr("remate.torch._fusion._LEAST_SHARE", 0)
+    monkeypatch.setattr("remate.torch._fusion._Pass._seconds", lambda *_: 1e9)  # each one pays
+    setup = network()
+    eager, ours = (Trainee(*setup, lambda each: torch.optim.SGD(each, 0.1)) for _ in range(2))
+    eager.train(eager.loop_step)
+    train, planned = ours.budgeted(interface, "60%", backend="inductor")
+    ours.train(train, planned)
+    assert ours.losses == pytest.approx(eager.losses, rel=1e-5)
+    torch.testing.assert_close(ours.state(), eager.state(), rtol=1e-4, atol=1e-5)
+
+    with torch.profiler.profile() as recording:
+        train(ours.x, ours.y)
+    kinds = {event.name for event in recording.events()}
+    assert "aten::addmm" in kinds
+    assert not {"aten::silu", "aten::native_batch_norm"} <= kinds
+
+
+def test_a_graph_break_and_an_unknown_backend_are_reported(capsys):
+    model, x, _ = perceptron(Branch())
+    remate.torch.limit_memory(model, "80%", backend="inductor")
+    assert model(x).device.type == DEVICE
+    assert "Inductor is not used" in capsys.readouterr().out
+    with pytest.raises(ValueError, match="backend must be"):
+        remate.torch.limit_memory(model, backend="cudagraphs")
