@@ -5,56 +5,21 @@ import gzip
 import json
 import os
 import pty
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
-PROGRAM = os.environ.get("REMATE_PROGRAM") or str(Path(sys.executable).with_name("remate"))
+from program import error, output, remate
+from sample_graphs import chain
+
 LAYERS = 10
 PLAIN_PEAK = (LAYERS + 2) * 1000
-
-
-def chain():
-    """Equal layers and their backward pass. Each 1000 bytes saved costs one more run, at first."""
-    reads = [[i] for i in range(LAYERS)] + [[LAYERS - 1 - i, LAYERS + i] for i in range(LAYERS)]
-    return {
-        "format": "remate-graph",
-        "version": 1,
-        "name": "chain",
-        "tensors": [{"name": f"t{i}", "bytes": 1000} for i in range(len(reads) + 1)],
-        "ops": [
-            {"name": f"op{i}", "cost": 1, "inputs": inputs, "outputs": [i + 1]}
-            for i, inputs in enumerate(reads)
-        ],
-        "outputs": [len(reads)],
-    }
 
 
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    Path("graph.json").write_text(json.dumps(chain()))
-
-
-def remate(line, **options):
-    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
-    return subprocess.run([PROGRAM, *line.split()], text=True, check=False, **options)
-
-
-def output(line, **options):
-    result = remate(line, **options)
-    assert (result.returncode, result.stderr) == (0, "")
-    return result.stdout
-
-
-def error(line, status):
-    result = remate(line)
-    assert (result.returncode, result.stdout) == (status, "")
-    assert result.stderr.startswith("remate: ")
-    assert result.stderr.count("\n") == 1
-    return result.stderr
+    Path("graph.json").write_text(json.dumps(chain(LAYERS)))
 
 
 def test_version_and_help():
@@ -82,7 +47,7 @@ def test_plan_prints_a_table():
 
 
 def test_commands_work_in_a_pipe():
-    plan = output("plan - --budget 9000 --output -", input=json.dumps(chain()))
+    plan = output("plan - --budget 9000 --output -", input=json.dumps(chain(LAYERS)))
     assert json.loads(output("verify graph.json - --json", input=plan))["peak_bytes"] == 9000
 
 
@@ -158,7 +123,7 @@ def test_bad_usage_or_input(line, words):
     [("NaN", "no NaN"), ("-Infinity", "no NaN or Infinity"), ("// one", "no comments")],
 )
 def test_what_json_lacks_is_named(cost, words):
-    Path("graph.json").write_text(json.dumps(chain()).replace('"cost": 1', f'"cost": {cost}'))
+    Path("graph.json").write_text(json.dumps(chain(LAYERS)).replace('"cost": 1', f'"cost": {cost}'))
     assert words in error("inspect graph.json", 2)
 
 

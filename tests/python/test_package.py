@@ -13,26 +13,26 @@ from pathlib import Path
 import pytest
 
 import remate
+from sample_graphs import chain
+from surface import assert_is_as_released
 
 
-def load_chain(folder, layers, size=1000):
-    """Forward and backward of a chain of equal layers."""
-    ops = [{"inputs": [layer], "outputs": [layer + 1]} for layer in range(layers)]
-    ops += [
-        {"inputs": [layers + step, layers - step - 1], "outputs": [layers + step + 1]}
-        for step in range(layers)
-    ]
-    graph = {
-        "format": "remate-graph",
-        "version": 1,
-        "name": "chain",
-        "cost_unit": "relative",
-        "tensors": [{"name": f"t{index}", "bytes": size} for index in range(2 * layers + 1)],
-        "ops": [{"name": f"op{i}", "cost": 1 + i * 7 % 5, **op} for i, op in enumerate(ops)],
-        "outputs": [2 * layers],
-    }
+def load_chain(folder, layers):
+    graph = chain(layers, cost=lambda index: 1 + index * 7 % 5)
     (folder / "chain.json").write_text(json.dumps(graph))
     return remate.Graph.load(folder / "chain.json")
+
+
+def test_public_names_are_as_released():
+    assert_is_as_released(remate)
+
+
+@pytest.mark.parametrize("extra", ["torch", "tensorflow"])
+def test_an_old_framework_is_named_with_what_to_install(tmp_path, extra):
+    (tmp_path / f"{extra}.py").write_text('__version__ = "2.9.1+cpu"')
+    command = [sys.executable, "-c", f"import remate.{extra}"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert f'pip install "remate[{extra}]" (found 2.9.1+cpu)' in result.stderr
 
 
 def test_import_loads_no_framework():

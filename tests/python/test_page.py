@@ -8,7 +8,7 @@ from selenium import webdriver
 from selenium.webdriver import ActionChains, Keys
 
 import remate
-from reported import HOSTILE, hostile_plan, training_graph
+from sample_graphs import HOSTILE, hostile_plan, training_graph
 
 DRIVER = shutil.which("chromedriver")
 pytestmark = pytest.mark.skipif(not DRIVER, reason="needs the packages chromium, chromium-driver")

@@ -7,7 +7,7 @@ import pytest
 
 import remate
 from remate._core import make_profile, profile_plan, with_measured_costs
-from reported import record, training_graph
+from sample_graphs import record, training_graph
 
 
 @pytest.fixture

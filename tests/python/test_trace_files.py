@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from test_cli import error, output
+from program import error, output
 
 
 @pytest.fixture(autouse=True)

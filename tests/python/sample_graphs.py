@@ -1,4 +1,4 @@
-"""Graphs whose reports can be worked out by hand."""
+"""Graphs whose plans and reports can be worked out by hand."""
 
 import json
 
@@ -11,6 +11,22 @@ HOSTILE = [
     "<!-- &amp; {data} ]]> \\N \\",
     "слой/卷积/🙂",
 ]
+
+
+def chain(layers, cost=lambda _: 1):
+    """Equal layers and their backward pass. Each 1000 bytes saved costs one more run, at first."""
+    reads = [[i] for i in range(layers)] + [[layers - 1 - i, layers + i] for i in range(layers)]
+    return {
+        "format": "remate-graph",
+        "version": 1,
+        "name": "chain",
+        "tensors": [{"name": f"t{i}", "bytes": 1000} for i in range(len(reads) + 1)],
+        "ops": [
+            {"name": f"op{i}", "cost": cost(i), "inputs": inputs, "outputs": [i + 1]}
+            for i, inputs in enumerate(reads)
+        ],
+        "outputs": [len(reads)],
+    }
 
 
 def training_graph(folder, layers, name="net", layer_name="block{}".format):
