@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 
 
 def blocks(language):
@@ -26,11 +26,3 @@ def python_samples(framework):
     found = [each for each in blocks("python") if _framework_of(*each) == framework]
     assert found
     return [pytest.param(text, id=page) for page, text in found]
-
-
-def plans_made(namespace):
-    """Those that a sample has left in its variables, or in their `plan` attributes."""
-    import remate
-
-    values = [getattr(value, "plan", value) for value in namespace.values()]
-    return [value for value in values if isinstance(value, remate.Plan)]

@@ -13,6 +13,8 @@ target_compile_options(remate_tests PRIVATE -O1)
 
 set_source_files_properties(milp_test.cpp PROPERTIES
   COMPILE_DEFINITIONS REMATE_HAS_HIGHS=$<BOOL:${highs_library}>)
+set_source_files_properties(released_test.cpp PROPERTIES
+  COMPILE_DEFINITIONS REMATE_RELEASED_FILES="${PROJECT_SOURCE_DIR}/tests/released")
 
 include(GoogleTest)
 gtest_discover_tests(remate_tests DISCOVERY_MODE PRE_TEST

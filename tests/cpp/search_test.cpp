@@ -7,6 +7,7 @@
 #include "graphs.hpp"
 #include "schedule/simulate.hpp"
 #include "search/seeds.hpp"
+#include "search/straighten.hpp"
 #include "search/walk.hpp"
 
 namespace remate {
@@ -53,6 +54,20 @@ TEST(Timeline, AgreesWithTheSimulatorAfterEveryMoveAndUndo) {
   }
   EXPECT_GT(kept, 5000);
   EXPECT_GT(with_repeats, 5000);
+}
+
+TEST(Straighten, UndoesOnlyTheShiftsThatSaveNothing) {
+  // Two branches. The plain order holds both of their large tensors at once.
+  const Graph graph = make_graph({100, 100, 1, 1},
+                                 {{.cost = 1, .outputs = {0}},
+                                  {.cost = 1, .outputs = {1}},
+                                  {.cost = 1, .inputs = {0}, .outputs = {2}},
+                                  {.cost = 1, .inputs = {1}, .outputs = {3}}},
+                                 {2, 3});
+  const Problem problem = make_problem(graph);
+  const Steps shifted{0, 2, 1, 3};
+  EXPECT_EQ(straighten(problem, shifted, plain_steps(graph), 201), plain_steps(graph));
+  EXPECT_EQ(straighten(problem, shifted, plain_steps(graph), 200), shifted);
 }
 
 TEST(Objective, TheSoftPenaltyRewardsRoomToSpareWhereMemoryWasShort) {
