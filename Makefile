@@ -22,8 +22,9 @@ REQUIREMENTS = $(BIN)/python -c "import tomllib; \
 	print(*tomllib.load(open('pyproject.toml', 'rb'))$(1), sep='\n')"
 
 SUITES := test-torch test-tensorflow test-cpp test-kernels test-python
-.PHONY: setup everything demo demo-cpp example-cpp test $(SUITES) bench gpu lint lint-python lint-cpp \
-	lint-libtorch format stubs
+CHECKED_BUILDS := sanitize threads fuzz
+.PHONY: setup everything demo demo-cpp example-cpp test $(SUITES) test-install check \
+	$(CHECKED_BUILDS) bench gpu lint lint-python lint-cpp lint-libtorch format stubs
 .DELETE_ON_ERROR:
 
 setup:
@@ -69,6 +70,18 @@ test-tensorflow: everything
 # oneDNN changes TensorFlow's kernels and its allocator.
 test-kernels: everything
 	TF_ENABLE_ONEDNN_OPTS=0 $(PYTEST) tests/tensorflow -m "kernels and not slow"
+
+# The slow checks, which `make test` leaves out.
+check: setup
+	@$(MAKE) $(SIDE_BY_SIDE) $(CHECKED_BUILDS) test-install
+
+$(CHECKED_BUILDS): .venv/.build-tools
+	MAKEFLAGS= cmake --preset $@ --log-level=WARNING
+	$(COMPILE) --preset $@
+	ctest --preset $@
+
+test-install: everything example-cpp
+	$(PYTEST) tests/install
 
 # Both frameworks run, even if the first misses a target.
 bench: everything .venv/.extra-bench

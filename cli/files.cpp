@@ -12,7 +12,8 @@ std::pair<Graph, Plan> load_verified(const Arguments& arguments) {
     throw InputError("the graph and the plan cannot both come from standard input");
   }
   Graph graph = load_graph(arguments.operands[0]);
-  Plan plan = verify(graph, load_plan(arguments.operands[1]));
+  const Plan stored = load_plan(arguments.operands[1]);
+  Plan plan = naming_file(arguments.operands[1], [&] { return verify(graph, stored); });
   return {std::move(graph), std::move(plan)};
 }
 

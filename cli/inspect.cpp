@@ -16,16 +16,6 @@ namespace {
 
 constexpr int most_shown = 1'000'000;
 
-// Errors about the file's content name it.
-template <typename Parse>
-auto parsed(const std::string& path, const Parse& parse) {
-  try {
-    return parse();
-  } catch (const InputError& error) {
-    throw InputError(fmt::format("{}: {}", display_name(path), error.what()));
-  }
-}
-
 Findings search_graph(const Graph& graph, const Arguments& arguments) {
   Findings findings{.shown = arguments.count("top", 1, most_shown).value_or(5)};
   const PlanOptions options = read_plan_options(arguments);
@@ -54,7 +44,7 @@ void run_inspect(const Arguments& arguments) {
   const std::string text = read_text(path);
   const bool is_xplane = path.ends_with(".pb");
   if (!is_xplane && !is_chrome_trace(text)) {
-    const Graph graph = parsed(path, [&] { return parse_graph(text); });
+    const Graph graph = naming_file(path, [&] { return parse_graph(text); });
     return fmt::print("{}\n", describe_graph(graph, arguments));
   }
   for (const char* option : {"batch", "dot"}) {
@@ -62,7 +52,7 @@ void run_inspect(const Arguments& arguments) {
     throw InputError(fmt::format("--{} needs a graph, not a trace", option));
   }
   const std::size_t shown = arguments.count("top", 1, most_shown).value_or(10);
-  const TraceTotals totals = parsed(path, [&] {
+  const TraceTotals totals = naming_file(path, [&] {
     return total_trace(is_xplane ? read_xplane(text) : read_chrome_trace(text), shown);
   });
   fmt::print("{}\n", arguments.has("json") ? totals_json(totals) : totals_table(totals));

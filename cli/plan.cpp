@@ -3,10 +3,9 @@
 
 #include <algorithm>
 #include <chrono>
-#include <filesystem>
 
+#include "files.hpp"
 #include "graph/formats.hpp"
-#include "graph/text.hpp"
 #include "planner/solvers.hpp"
 #include "planning.hpp"
 #include "report/table.hpp"
@@ -31,10 +30,7 @@ Plan make_plan(const Arguments& arguments) {
 
 void run_plan(const Arguments& arguments) {
   const std::optional<std::string> output = arguments.text("output");
-  std::error_code no_such_file;
-  if (output && std::filesystem::equivalent(*output, arguments.operands[0], no_such_file)) {
-    throw InputError(fmt::format("--output {} would replace the graph", quote(*output)));
-  }
+  if (output != "-") check_outputs(arguments, {"output"});
   const Plan result = make_plan(arguments);
   if (output && *output != "-") save_plan(result, *output);
   if (arguments.has("json") || output == "-") return fmt::print("{}", to_json(result));

@@ -34,8 +34,6 @@ if(SKBUILD AND REMATE_PIP_HIGHS)
   execute_process(COMMAND "${patchelf}" --set-soname libremate_highs.so --output "${highs_copy}"
     "${highs_library}" COMMAND_ERROR_IS_FATAL ANY)
   install(PROGRAMS "${highs_copy}" DESTINATION remate COMPONENT wheel)
-  install(FILES "${REMATE_PIP_HIGHS}/share/doc/HIGHS/LICENSE.txt"
-    DESTINATION "${SKBUILD_METADATA_DIR}/licenses/HiGHS" COMPONENT wheel)
   set(highs_library libremate_highs.so)
   list(APPEND CMAKE_BUILD_RPATH "${PROJECT_BINARY_DIR}/highs")
 endif()

@@ -28,7 +28,7 @@ def _class_lines(name, kind):
     yield name + (_parameters(kind) if name in CONSTRUCTED else "")
     members = {**vars(kind), **dict.fromkeys(getattr(kind, "__dataclass_fields__", ()))}
     for member in sorted(members):
-        if member == "__call__" or not member.startswith("_"):
+        if member == "__call__" or not (member.startswith("_") or member.endswith("__")):
             value = getattr(kind, member, None)
             yield f"{name}.{member}" + (_parameters(value) if callable(value) else "")
 

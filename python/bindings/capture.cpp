@@ -1,9 +1,12 @@
 // For the front ends: records in, instructions out.
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
 #include "bindings.hpp"
+#include "capture/aten.hpp"
 #include "capture/builder.hpp"
 #include "schedule/lower.hpp"
 #include "schedule/simulate.hpp"
@@ -92,6 +95,8 @@ void bind_capture(nb::module_& module) {
       "memory_by_step",
       [](const BoundPlan& plan) { return simulate(plan.its_graph(), plan.steps).memory; },
       "plan"_a);
+  module.def("aten_fillers", &aten_fillers);
+  module.def("hides_statistics", &hides_statistics, "kind"_a);
 }
 
 }  // namespace remate::python

@@ -12,15 +12,10 @@ std::string dump(const Json& document) {
   return document.dump(-1, ' ', false, Json::error_handler_t::replace) + "\n";
 }
 
-// Adds the file's name to the parser's errors.
 template <typename Parse>
 auto load(const std::filesystem::path& path, Parse parse) {
   const std::string text = read_text(path);
-  try {
-    return parse(text);
-  } catch (const InputError& error) {
-    throw InputError(display_name(path) + ": " + error.what());
-  }
+  return naming_file(path, [&] { return parse(text); });
 }
 
 Phase read_phase(const JsonField& field) {

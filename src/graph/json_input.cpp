@@ -6,7 +6,7 @@
 #include <cmath>
 #include <limits>
 
-#include "graph/limits.hpp"
+#include "graph/json_limits.hpp"
 #include "graph/text.hpp"
 #include "remate/errors.hpp"
 
@@ -14,25 +14,6 @@ namespace remate {
 namespace {
 
 using nlohmann::json;
-
-// Runs before the parser, which would spend memory on each level.
-void check_depth(std::string_view text) {
-  int depth = 0;
-  bool in_string = false;
-  for (std::size_t at = 0; at < text.size(); ++at) {
-    const char letter = text[at];
-    if (in_string) {
-      if (letter == '\\') ++at;
-      in_string = letter != '"';
-    } else if (letter == '"') {
-      in_string = true;
-    } else if (letter == ']' || letter == '}') {
-      --depth;
-    } else if ((letter == '[' || letter == '{') && ++depth > max_json_depth) {
-      throw InputError(fmt::format("the JSON is nested more than {} deep", max_json_depth));
-    }
-  }
-}
 
 // The parser's words for these do not say what is wrong.
 std::string_view explain_fault(std::string_view rest) {
@@ -48,7 +29,7 @@ json parse_json(std::string_view text) {
   if (text.find_first_not_of(" \t\r\n") == std::string_view::npos) {
     throw InputError("the file is empty");
   }
-  check_depth(text);
+  check_json_limits(text);
   try {
     return json::parse(text);
   } catch (const json::exception& error) {

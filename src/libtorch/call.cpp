@@ -5,6 +5,7 @@
 
 #include <sstream>
 
+#include "capture/aten.hpp"
 #include "libtorch/layout.hpp"
 
 namespace remate::libtorch {
@@ -58,7 +59,7 @@ Call::Call(const c10::OperatorHandle& op, torch::jit::Stack& stack, Tensors& inp
   arguments_ = with_tensors(given, Tensors(inputs.size(), placeholder));
 
   const c10::IValue* training = named("training");
-  const bool advances = kind().ends_with("_batch_norm") && training && training->toBool();
+  const bool advances = hides_statistics(kind()) && training && training->toBool();
   std::size_t place = 0;
   for (std::size_t at = 0; at < declared.size(); ++at) {
     const c10::AliasInfo* alias = declared[at].alias_info();

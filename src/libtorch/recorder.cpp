@@ -6,6 +6,7 @@
 
 #include <algorithm>
 
+#include "capture/aten.hpp"
 #include "remate/libtorch.hpp"
 
 namespace remate::libtorch {
@@ -49,14 +50,9 @@ at::Tensor view_like(const at::Tensor& base, const Layout& layout, const Layout&
   return layout.on(base.storage(), (base.storage_offset() - root.offset) * item_bytes);
 }
 
-// These read only their input's layout. As they stand they would keep its storage needed.
 std::optional<Action> as_filler(const std::string& kind, const Layout& layout) {
-  static const std::map<std::string, std::optional<int>> fillers{
-      {"empty_like", {}}, {"new_empty", {}}, {"new_empty_strided", {}},
-      {"zeros_like", 0},  {"new_zeros", 0},  {"ones_like", 1},
-      {"new_ones", 1}};
-  const auto found = fillers.find(kind);
-  if (found == fillers.end()) return std::nullopt;
+  const auto found = aten_fillers().find(kind);
+  if (found == aten_fillers().end()) return std::nullopt;
   return Action{[layout, filler = found->second](Tensors&, bool) -> Tensors {
     return {filler ? layout.empty().fill_(*filler) : layout.empty()};
   }};

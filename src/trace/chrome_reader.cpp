@@ -5,7 +5,6 @@
 #include <array>
 #include <map>
 #include <nlohmann/json.hpp>
-#include <tuple>
 
 #include "graph/json_input.hpp"
 #include "graph/limits.hpp"
@@ -40,9 +39,7 @@ double time_of(const json& event, const char* key) {
 bool is_op(const json& event) {
   constexpr std::array<std::string_view, 6> categories{"op",     "Op",         "cpu_op",
                                                        "kernel", "gpu_memcpy", "gpu_memset"};
-  const auto arguments = event.find("args");
-  return std::ranges::count(categories, text_of(event, "cat")) > 0 ||
-         (arguments != event.end() && arguments->contains("long_name"));
+  return std::ranges::count(categories, text_of(event, "cat")) > 0 || event.contains("long_name");
 }
 
 class Collector {
@@ -51,9 +48,11 @@ class Collector {
     const std::string type = text_of(event, "ph");
     if (type != "X" && type != "B" && type != "E") return;
     const std::string track = text_of(event, "pid") + "/" + text_of(event, "tid");
+    if (type == "E" && !open_.contains(track)) return;
     std::vector<Slice>& open = open_[track];
     if (type != "E") {
       open.push_back({{text_of(event, "name"), track, time_of(event, "ts")}, is_op(event)});
+      count_event(open.back().event, held_bytes_);
     }
     if (type == "B" || open.empty()) return;
     Slice& slice = open.back();
@@ -75,6 +74,67 @@ class Collector {
   std::map<std::string, std::vector<Slice>> open_;
   std::vector<TimedEvent> ops_;
   std::vector<TimedEvent> others_;
+  std::size_t held_bytes_ = 0;
+};
+
+// Hands each event's few keys to the collector. As a tree, a long trace would take gigabytes.
+class EventScanner final : public json::json_sax_t {
+ public:
+  EventScanner(std::string_view text, int event_depth) : text_(text), event_depth_(event_depth) {}
+
+  std::vector<TimedEvent> take() { return collector_.take(); }
+
+  bool null() override { return keep(nullptr); }
+  bool boolean(bool value) override { return keep(value); }
+  bool number_integer(std::int64_t value) override { return keep(value); }
+  bool number_unsigned(std::uint64_t value) override { return keep(value); }
+  bool number_float(double value, const std::string& /*text*/) override { return keep(value); }
+  bool string(std::string& value) override { return keep(value); }
+  bool binary(json::binary_t& /*value*/) override { return true; }
+
+  bool key(std::string& name) override {
+    if (depth_ == event_depth_) key_ = name;
+    if (depth_ == event_depth_ + 1 && key_ == "args" && name == "long_name") event_[name] = true;
+    return true;
+  }
+
+  bool start_array(std::size_t /*size*/) override { return descend(); }
+  bool start_object(std::size_t /*size*/) override { return descend(); }
+  bool end_array() override { return ascend(); }
+  bool end_object() override { return ascend(); }
+
+  bool parse_error(std::size_t /*at*/, const std::string& /*token*/,
+                   const json::exception& error) override {
+    throw_syntax_error(text_, error);
+  }
+
+ private:
+  bool descend() {
+    if (++depth_ <= max_json_depth) return true;
+    throw InputError(fmt::format("the JSON is nested more than {} deep", max_json_depth));
+  }
+
+  bool ascend() {
+    if (depth_-- != event_depth_) return true;
+    collector_.add(event_);
+    event_.clear();
+    key_.clear();
+    return true;
+  }
+
+  template <typename Value>
+  bool keep(const Value& value) {
+    constexpr std::array<std::string_view, 7> keys{"ph", "name", "cat", "pid", "tid", "ts", "dur"};
+    if (depth_ == event_depth_ && std::ranges::count(keys, key_) > 0) event_[key_] = value;
+    return true;
+  }
+
+  std::string_view text_;
+  int event_depth_;
+  int depth_ = 0;
+  std::string key_;
+  json event_ = json::object();
+  Collector collector_;
 };
 
 bool is_bare_list(std::string_view text) {
@@ -94,23 +154,9 @@ bool is_chrome_trace(std::string_view text) {
 }
 
 std::vector<TimedEvent> read_chrome_trace(std::string_view text) {
-  const int event_depth = is_bare_list(text) ? 1 : 2;
-  Collector collector;
-  // Each event is dropped once it is read: as a tree, a long trace would take gigabytes.
-  const auto take_event = [&](int depth, json::parse_event_t happened, json& value) {
-    if (depth > max_json_depth) {
-      throw InputError(fmt::format("the JSON is nested more than {} deep", max_json_depth));
-    }
-    if (depth != event_depth || happened != json::parse_event_t::object_end) return true;
-    collector.add(value);
-    return false;
-  };
-  try {
-    std::ignore = json::parse(text, take_event);
-  } catch (const json::exception& error) {
-    throw_syntax_error(text, error);
-  }
-  return collector.take();
+  EventScanner scanner(text, is_bare_list(text) ? 2 : 3);
+  json::sax_parse(text, &scanner);
+  return scanner.take();
 }
 
 }  // namespace remate

@@ -14,6 +14,9 @@ struct TimedEvent {
   double duration = 0;
 };
 
+// Adds the event's size to `held_bytes`, and throws once that is over the limit.
+void count_event(const TimedEvent& event, std::size_t& held_bytes);
+
 bool is_chrome_trace(std::string_view text);
 
 // From PyTorch's profiler, TensorFlow's timeline or trace viewer, or Remate. If the file does not

@@ -18,27 +18,29 @@ constexpr int metadata_name = 2, metadata_op_type = 4;
 constexpr int line_start_ns = 3, line_event = 4;
 constexpr int event_metadata = 1, event_offset_ps = 2, event_duration_ps = 3;
 
-class Message {
+// Reads a message's fields in turn, and stores none.
+class Fields {
  public:
-  explicit Message(std::string_view bytes) : rest_(bytes) {
+  explicit Fields(std::string_view bytes) : rest_(bytes) {}
+
+  // Moves to the next field with this number, if there is one.
+  bool next(std::uint64_t field) {
     while (!rest_.empty()) {
       const std::uint64_t key = varint();
       const std::uint64_t type = key & 7;
-      if (type == 0) {
-        numbers_[key >> 3] = varint();
-      } else if (type == 2) {
-        parts_[key >> 3].push_back(take(varint()));
-      } else if (type == 1 || type == 5) {
-        take(type == 1 ? 8 : 4);
-      } else {
-        fail();
-      }
+      if (type != 0 && type != 1 && type != 2 && type != 5) fail();
+      const std::uint64_t number = type == 1 ? 8 : type == 5 ? 4 : varint();
+      const std::string_view part = take(type == 0 ? 0 : number);
+      if (key >> 3 != field) continue;
+      number_ = type == 0 ? number : 0;
+      part_ = part;
+      return true;
     }
+    return false;
   }
 
-  std::uint64_t number(int field) { return numbers_[field]; }
-  const std::vector<std::string_view>& parts(int field) { return parts_[field]; }
-  std::string_view part(int field) { return parts(field).empty() ? "" : parts(field).back(); }
+  std::uint64_t number() const { return number_; }
+  std::string_view part() const { return part_; }
 
  private:
   [[noreturn]] static void fail() {
@@ -63,19 +65,26 @@ class Message {
   }
 
   std::string_view rest_;
-  std::map<std::uint64_t, std::uint64_t> numbers_;
-  std::map<std::uint64_t, std::vector<std::string_view>> parts_;
+  std::uint64_t number_ = 0;
+  std::string_view part_;
 };
 
+// Of a field that is given twice the last counts, and an absent one is 0 or empty.
+Fields last(std::string_view message, int field) {
+  Fields fields(message);
+  while (fields.next(field)) {
+  }
+  return fields;
+}
+
 // On the host, only ops have a type. On a device, every event is a kernel or a copy.
-std::map<std::uint64_t, std::string_view> op_names(Message& plane) {
-  const bool on_device = plane.part(plane_name).starts_with("/device:");
+std::map<std::uint64_t, std::string_view> op_names(std::string_view plane) {
+  const bool on_device = last(plane, plane_name).part().starts_with("/device:");
   std::map<std::uint64_t, std::string_view> names;
-  for (const std::string_view bytes : plane.parts(plane_metadata)) {
-    Message entry(bytes);
-    Message metadata(entry.part(entry_value));
-    const std::string_view name = metadata.part(on_device ? metadata_name : metadata_op_type);
-    if (!name.empty()) names[entry.number(entry_key)] = name;
+  for (Fields entry(plane); entry.next(plane_metadata);) {
+    const std::string_view metadata = last(entry.part(), entry_value).part();
+    const auto name = last(metadata, on_device ? metadata_name : metadata_op_type).part();
+    if (!name.empty()) names[last(entry.part(), entry_key).number()] = name;
   }
   return names;
 }
@@ -84,21 +93,20 @@ std::map<std::uint64_t, std::string_view> op_names(Message& plane) {
 
 std::vector<TimedEvent> read_xplane(std::string_view bytes) {
   std::vector<TimedEvent> events;
-  Message space(bytes);
+  std::size_t held_bytes = 0;
   int track = 0;
-  for (const std::string_view plane_bytes : space.parts(space_plane)) {
-    Message plane(plane_bytes);
-    const auto names = op_names(plane);
-    for (const std::string_view line_bytes : plane.parts(plane_line)) {
-      Message line(line_bytes);
+  for (Fields plane(bytes); plane.next(space_plane);) {
+    const auto names = op_names(plane.part());
+    for (Fields line(plane.part()); line.next(plane_line);) {
       ++track;
-      for (const std::string_view event_bytes : line.parts(line_event)) {
-        Message event(event_bytes);
-        const auto name = names.find(event.number(event_metadata));
+      const double start = last(line.part(), line_start_ns).number() * 1e-3;
+      for (Fields event(line.part()); event.next(line_event);) {
+        const auto name = names.find(last(event.part(), event_metadata).number());
         if (name == names.end()) continue;
         events.push_back({std::string(name->second), fmt::to_string(track),
-                          line.number(line_start_ns) * 1e-3 + event.number(event_offset_ps) * 1e-6,
-                          event.number(event_duration_ps) * 1e-6});
+                          start + last(event.part(), event_offset_ps).number() * 1e-6,
+                          last(event.part(), event_duration_ps).number() * 1e-6});
+        count_event(events.back(), held_bytes);
       }
     }
   }

@@ -217,6 +217,23 @@ TEST(Libtorch, NewShapesModesAndLearningRatesAreFollowed) {
   run.check("4.5MB");
 }
 
+TEST(Libtorch, AutocastIsFollowed) {
+  testing::Run run{stateful};
+  run.change = [](int done, testing::Setup&, optim::Optimizer&) {
+    at::autocast::clear_cache();
+    at::autocast::set_autocast_enabled(at::kCPU, done < 2);
+  };
+  run.check("4.5MB");
+}
+
+TEST(Libtorch, TheManualsSampleTrains) {
+  auto [model, x, y] = perceptron();
+  const auto loss = cross_entropy;
+  optim::SGD optimizer(model->parameters(), 0.1);
+#include "manual_sample.inc"
+  EXPECT_LT(step(x, y).item<float>(), loss_value.item<float>());
+}
+
 TEST(Libtorch, WhatDependsOnDataIsRefusedByName) {
   const std::vector<std::pair<std::function<torch::Tensor(torch::Tensor)>, std::string>> cases{
       {[](const torch::Tensor& x) { return x * x.sum().item<float>(); }, "item()"},

@@ -66,7 +66,7 @@ def test_a_refusal_gives_a_budget_that_works():
     [
         ({"steps": [0]}, 1, "'op1' never runs"),
         ({"budget_bytes": 8999}, 1, "over its budget"),
-        ({"graph_fingerprint": "0"}, 2, "another graph"),
+        ({"graph_fingerprint": "0"}, 2, "plan.json: the plan was made for another graph"),
         ({"steps": "all"}, 2, "plan.json: steps: expected a list"),
     ],
 )
@@ -94,7 +94,7 @@ def test_verify_refuses(change, status, words):
         ("plan graph.json -b 50% --time-limit 1s", "--time-limit takes a number"),
         ("plan graph.json -b 50% --time-limit -1", "more than zero seconds"),
         ("plan graph.json -b 50% --threads -1", "--threads takes a whole number"),
-        ("plan graph.json -b 100% -o ./graph.json", "would replace the graph"),
+        ("plan graph.json -b 100% -o ./graph.json", "would replace an input"),
         ("plan graph.json -b 100% -o absent/plan.json", "cannot write"),
         ("plan graph.json --solver milp", "--budget is missing"),
         ("plan graph.json --solver chen-sqrt --candidates all", "articulation or linear"),

@@ -14,19 +14,14 @@ from sample_graphs import training_graph
 from samples import PAGES, ROOT, blocks, python_samples
 
 
-@pytest.fixture
-def graph(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    return training_graph(tmp_path, 8)
-
-
 @pytest.mark.parametrize("sample", python_samples(None))
-def test_python_sample(sample, graph):
-    exec(sample, {"remate": remate, "graph": graph})
+def test_python_sample(sample, tmp_path):
+    exec(sample, {"remate": remate, "graph": training_graph(tmp_path, 8)})
 
 
-@pytest.mark.usefixtures("graph")
-def test_command_lines():
+def test_command_lines(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    training_graph(tmp_path, 14)
     output("plan graph.json --budget 50% --output plan.json")
     output("report graph.json plan.json --trace trace.json")
     lines = re.findall(r"^    (remate .*)", (ROOT / "docs/cli.md").read_text(), re.MULTILINE)

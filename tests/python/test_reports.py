@@ -14,8 +14,8 @@ import pytest
 from PIL import Image
 
 import remate
-from sample_graphs import HOSTILE, hostile_plan, training_graph
 from program import error, output
+from sample_graphs import HOSTILE, hostile_plan, training_graph
 
 SVG_TEXT = "{http://www.w3.org/2000/svg}text"
 

@@ -8,8 +8,9 @@ from torch.optim import Optimizer
 from remate import _core
 from remate._batches import LargestBatch, find_largest
 from remate.torch import _device, _optimizer, _private, _state
+from remate.torch._capture import capture
+from remate.torch._objective import Loss, check_arguments
 from remate.torch._planning import distinct_bytes
-from remate.torch._step import Loss, _check_arguments, capture
 
 
 def _resized(tensor: torch.Tensor, size: int) -> torch.Tensor:
@@ -37,7 +38,7 @@ def max_batch_size(
     the object or its name, and `time_limit` is for the search.
     With `probe=False` no op runs: costs are estimated, and workspace is left out.
     """
-    _check_arguments(model, loss)
+    check_arguments(model, loss)
     stepping = _optimizer.given_or_named(optimizer, model.parameters())
     batch = _private.tensors_in((args, kwargs))
     held = [*_state.named_tensors(model, stepping).values(), *batch]

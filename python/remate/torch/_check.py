@@ -13,8 +13,9 @@ from remate import _core
 from remate._checking import StepCheck, Train, check
 from remate._measurement import Measurement
 from remate.torch import _device, _meter, _optimizer, _private, _state
+from remate.torch._objective import forward
 from remate.torch._planning import distinct_bytes
-from remate.torch._step import Step, _forward, compile_step
+from remate.torch._step import Step, compile_step
 from remate.torch._update import in_model_order
 
 
@@ -44,7 +45,7 @@ class _Trial:
         step, optimizer = self._step, self._optimizer
         optimizer.zero_grad()
         with torch.enable_grad():
-            _, loss = _forward(self._model, step._loss, False, args, kwargs)
+            _, loss = forward(self._model, step._loss, False, args, kwargs)
         assert loss is not None
         with _private.below_autograd():
             stepped = [each for each in _optimizer.parameters_of(optimizer) if each.requires_grad]

@@ -145,9 +145,8 @@ class Loop:
     def settings(self) -> tuple[Any, ...]:
         """Changes whenever the surroundings might, for the same company."""
         given = self._optimizer
-        return given if isinstance(given, str) else _optimizer.settings_of(
-            given
-        ), self._bucket_bytes
+        settings = given if isinstance(given, str) else _optimizer.settings_of(given)
+        return settings, self._bucket_bytes
 
     def surroundings(self, company: Company, leaves: Sequence[torch.Tensor]) -> Surroundings:
         """The plan itself counts the gradients of `leaves`, if the company keeps them."""

@@ -7,24 +7,14 @@ from typing import Any
 
 import torch
 
+from remate import _core
 from remate.torch import _private
 from remate.torch._nodes import Layout
 
-FILLERS = {
-    "empty_like": None,
-    "new_empty": None,
-    "new_empty_strided": None,
-    "zeros_like": 0,
-    "new_zeros": 0,
-    "ones_like": 1,
-    "new_ones": 1,
-}
-"""These read only their input's layout. As they stand they would keep its storage needed."""
+FILLERS = _core.aten_fillers()
 
 DECISIONS = {"topk", "sort", "argsort", "argmax", "argmin", "kthvalue", "multinomial"}
 """A repeat that rounded differently would choose differently, so these run once."""
-
-_BATCH_NORMS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"}
 
 
 def filled(layout: Layout, filler: int | None) -> torch.Tensor:
@@ -78,7 +68,7 @@ def effects_of(op: Any, args: Any, kwargs: Any) -> Effects:
     effects.draws = torch.Tag.nondeterministic_seeded in op.tags and (
         "scaled_dot_product" not in str(op) or bool(named.get("dropout_p"))
     )
-    if kind_of(op) in _BATCH_NORMS and named["training"]:
+    if _core.hides_statistics(kind_of(op)) and named["training"]:
         running = (named["running_mean"], named["running_var"])
         effects.statistics = [value for value in running if value is not None]
     return effects

@@ -13,8 +13,9 @@ from remate._planner import Planner
 from remate._profiling import check_counts
 from remate.torch import _device, _optimizer, _private, _state
 from remate.torch._inference import inference_records
+from remate.torch._objective import Loss, check_arguments
 from remate.torch._planning import BASELINE, Outline, OutlinePlanner, Planned, distinct_bytes
-from remate.torch._step import Loss, Step, _check_arguments
+from remate.torch._step import Step
 from remate.torch._stopwatch import Stopwatch
 
 
@@ -79,7 +80,7 @@ def profile(
         name = getattr(model, "__name__", type(model).__name__)
         return _core.make_profile(name, records, batch_size)
 
-    _check_arguments(model, loss)
+    check_arguments(model, loss)
     if optimizer is None:
         optimizer = torch.optim.SGD(module.parameters(), lr=1e-6)  # too small to diverge
     stepping = _optimizer.given_or_named(optimizer, module.parameters())

@@ -1,8 +1,7 @@
 """The whole training step, update included, under one plan."""
 
-import contextlib
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn
+from collections.abc import Sequence
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -13,96 +12,27 @@ from remate._errors import BudgetError, UnsupportedError
 from remate.torch import _advice, _distributed, _dynamo, _optimizer, _private
 from remate.torch._eager.engine import EagerEngine
 from remate.torch._loop import Loop
-from remate.torch._nodes import Trace
+from remate.torch._objective import (
+    NO_GRADIENT,
+    NO_LOSS,
+    Loss,
+    call_forward,
+    check_arguments,
+    outline_step,
+    trace_step,
+)
 from remate.torch._planning import (
-    Outline,
     OutlinePlanner,
     Planned,
-    build,
     make_planner,
-    tensor_names,
 )
-from remate.torch._probe import Prober
 from remate.torch._region import NotOneGraphError, Region
-from remate.torch._trace import mark_loss, trace_region
 from remate.torch._update import add_update, in_model_order
 
-Loss = Callable[[Any, Any], torch.Tensor] | None
-
-_NO_LOSS = (
-    "the loss must be a tensor with one element; with loss=None the model must return it alone, "
-    "first in a tuple, or as 'loss'"
-)
 _SPLIT_ADVICE = (
     "With exact=False the logits and the cross-entropy run in chunks of rows, which may need less "
     "and changes the rounding."
 )
-_NO_GRADIENT = "the loss depends on none of the optimizer's parameters"
-
-
-def _own_loss(outputs: Any) -> Any:
-    if isinstance(outputs, Mapping):
-        return outputs.get("loss")
-    if isinstance(outputs, tuple | list):
-        return outputs[0]
-    return outputs if isinstance(outputs, torch.Tensor) else getattr(outputs, "loss", None)
-
-
-def _forward(
-    model: torch.nn.Module, loss: Loss, with_predictions: bool, args: Any, kwargs: Any
-) -> tuple[Any, torch.Tensor | None]:
-    """Dynamo traces this. The loss comes back as None if it is not a single number."""
-    if loss is None:
-        outputs = model(*args, **kwargs)
-        value = _own_loss(outputs)
-    else:
-        outputs = model(*args[:-1], **kwargs)
-        value = loss(outputs, args[-1])
-    if not isinstance(value, torch.Tensor) or value.numel() != 1:
-        return outputs, None
-    return outputs if with_predictions else None, mark_loss(value)
-
-
-def _check_arguments(model: Any, loss: Any) -> None:
-    if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    if loss is not None and not callable(loss):
-        raise TypeError(f"loss must be callable or None, not {type(loss).__name__}")
-    _advice.check_parameters(model)
-
-
-def _call(intercepted: Callable[..., Any], model: Any, loss: Loss, *rest: Any) -> Any:
-    _, args, kwargs = rest
-    if loss is not None and (not args or len(args) + len(kwargs) < 2):
-        raise TypeError("this step has a loss, so call it with the model's inputs and then y")
-    with torch.enable_grad():
-        return intercepted(_forward, (model, loss, *rest), {})
-
-
-def _trace(
-    region: Region, inputs: Sequence[torch.Tensor], optimizer: Optimizer | None, exact: bool = True
-) -> Trace:
-    if not any(node.target is mark_loss for node in region.module.graph.nodes):
-        raise ValueError(_NO_LOSS)
-    wanted = [position for position, tensor in enumerate(inputs) if tensor.requires_grad]
-    if optimizer is not None:
-        if not all(inputs[position].is_leaf for position in wanted):
-            raise UnsupportedError(
-                "an input comes from a computation that needs gradients: move that into the "
-                "model, detach it, or use limit_memory"
-            )
-        stepped = set(map(id, _optimizer.parameters_of(optimizer)))
-        wanted = [position for position in wanted if id(inputs[position]) in stepped]
-    trace = trace_region(region, inputs, wanted, None, exact=exact)
-    if not trace.gradients:
-        raise ValueError(_NO_GRADIENT)
-    return trace
-
-
-def _outline(model: torch.nn.Module, trace: Trace, inputs: Sequence[torch.Tensor]) -> Outline:
-    held = [*model.parameters(), *model.buffers()]
-    nodes = trace.forward + trace.backward
-    return Outline(type(model).__name__, trace, nodes, inputs, held, results=trace.outputs)
 
 
 class Step:
@@ -159,7 +89,7 @@ class Step:
         before, note = self._steps_taken, None
         if self._needs_one_graph or not _distributed.is_wrapped(self._model):
             try:
-                results = _call(self._intercepted, *call)
+                results = call_forward(self._intercepted, *call)
             except NotOneGraphError as error:
                 if self._needs_one_graph:
                     raise
@@ -178,9 +108,9 @@ class Step:
     def _train_eagerly(self, engine: EagerEngine, call: tuple[Any, ...]) -> Any:
         self._model.zero_grad()
         self._optimizer.zero_grad()
-        outputs, loss = _call(engine, *call)
+        outputs, loss = call_forward(engine, *call)
         if loss is None or not loss.requires_grad:
-            raise ValueError(_NO_LOSS if loss is None else _NO_GRADIENT)
+            raise ValueError(NO_LOSS if loss is None else NO_GRADIENT)
         self._latest = engine.loop.latest
         with _private.below_autograd():
             loss.backward()
@@ -219,9 +149,9 @@ class Step:
 
     def _plan(self, region: Region, inputs: Sequence[torch.Tensor]) -> Planned:
         optimizer = self._optimizer
-        trace = _trace(region, inputs, optimizer, self._exact)
+        trace = trace_step(region, inputs, optimizer, self._exact)
         self._planner.prober.measure(trace, inputs)
-        outline = _outline(self._model, trace, inputs)
+        outline = outline_step(self._model, trace, inputs)
         add_update(outline, self._model, optimizer, self._max_grad_norm)
         state_now = _optimizer.state_bytes_of(optimizer, list(optimizer.state))
         try:
@@ -256,55 +186,8 @@ def compile_step(
     of this step. Two options change the rounding: `exact=False` saves more memory, and
     `backend="inductor"` fuses kernels. `verbose=0` prints nothing.
     """
-    _check_arguments(model, loss)
+    check_arguments(model, loss)
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"optimizer must be a torch.optim object, not {type(optimizer).__name__}")
     planner = make_planner(budget, verbose, time_limit, seed, backend, costs)
     return Step(model, loss, optimizer, planner, predictions, max_grad_norm, exact=exact)
-
-
-class _Capturer:
-    class DoneError(Exception):
-        """Leaves the traced function before it has any effect."""
-
-    def __init__(self, model: torch.nn.Module, optimizer: Optimizer | None, probe: bool) -> None:
-        self.graph: _core.Graph | None = None
-        self._model, self._optimizer, self._probe = model, optimizer, probe
-
-    def run(self, region: Region, inputs: Sequence[torch.Tensor]) -> NoReturn:
-        trace = _trace(region, inputs, self._optimizer)
-        if self._probe:
-            Prober().measure(trace, inputs)
-        outline = _outline(self._model, trace, inputs)
-        if self._optimizer is None:
-            outline.results = [*trace.outputs, *trace.gradients.values()]
-        else:
-            add_update(outline, self._model, self._optimizer, None)
-        self.graph = build(outline, tensor_names(self._model)).graph
-        raise self.DoneError
-
-
-def capture(
-    model: torch.nn.Module,
-    loss: Loss,
-    *args: Any,
-    optimizer: Optimizer | None = None,
-    probe: bool = False,
-    **kwargs: Any,
-) -> _core.Graph:
-    """The graph of forward, loss and backward. The model and batch may be on the meta device.
-
-    With `optimizer` it includes the state and the update. Costs are estimated from shapes and
-    no op runs, unless `probe` asks to measure each distinct one.
-    """
-    _check_arguments(model, loss)
-    if any(parameter.is_meta for parameter in model.parameters()):
-        args, kwargs = _private.tree_map_only(
-            torch.Tensor, lambda tensor: tensor.to("meta"), (args, kwargs)
-        )
-    capturer = _Capturer(model, optimizer, probe)
-    with contextlib.suppress(capturer.DoneError):
-        _call(_dynamo.Intercepted(capturer.run, is_exact=False), model, loss, False, args, kwargs)
-    if capturer.graph is None:
-        raise _dynamo.never_ran()
-    return capturer.graph
