@@ -29,6 +29,7 @@ TEST(Timeline, AgreesWithTheSimulatorAfterEveryMoveAndUndo) {
     Timeline& timeline = walk.timeline;
     for (int move = 0; move < 800; ++move) {
       const Steps before = timeline.steps();
+      walk.last_edit.reset();  // a place does not outlast a rebalance
       Score score;
       walk.objective.evaluate(timeline, score);
       const bool moved = move % 4 == 0   ? recompute(walk, score, score.energy + 1)

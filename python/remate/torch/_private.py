@@ -254,7 +254,7 @@ def compile_with_inductor(function: Callable[..., Any], examples: list[torch.Ten
     from torch.fx.experimental.proxy_tensor import make_fx
 
     module = make_fx(function, tracing_mode="fake")(*examples)
-    return _inductor.compile(module, examples)
+    return _inductor.compile(module, [*examples])
 
 
 def keep_gpu_busy(cycles: int) -> None:

@@ -34,7 +34,7 @@ class Head:
         total = torch.stack(parts).sum()
         if options.get("reduction") == "sum":
             return total
-        return total / (target != options.get("ignore_index", -100)).sum()
+        return total / target.ne(options.get("ignore_index", -100)).sum()
 
 
 def _is_read_once(node: torch.fx.Node) -> bool:
