@@ -1,5 +1,7 @@
 """With `backend="inductor"` the budget holds, and only the rounding changes."""
 
+import operator
+
 import pytest
 import torch
 from torch import nn
@@ -42,6 +44,39 @@ def test_fused_kernels_keep_the_budget_and_the_statistics(interface, monkeypatch
     kinds = {event.name for event in recording.events()}
     assert "aten::addmm" in kinds
     assert not {"aten::silu", "aten::native_batch_norm"} <= kinds
+
+
+class Images(nn.Module):
+    """Views, dropout and a second name for a tensor, none of which may notice the layout."""
+
+    def __init__(self):
+        super().__init__()
+        self.convolutions = nn.ModuleList(nn.Conv2d(8, 8, 3, padding=1) for _ in range(6))
+
+    def forward(self, x):
+        first, second, third, fourth, fifth, sixth = self.convolutions
+        x = functional.dropout(functional.relu(second(functional.relu(first(x))), True), 0.2)
+        alias = fourth(functional.relu(third(x)))
+        operator.iadd(alias, x).view(-1).add_(1)
+        return functional.max_pool2d(sixth(functional.relu(fifth(alias))), 2)
+
+
+@pytest.mark.devices("cpu")
+@pytest.mark.parametrize("interface", ["limit_memory", "compile_step"])
+def test_convolutions_run_channels_last_unseen(interface, monkeypatch):
+    monkeypatch.setattr("remate.torch._fusion._LEAST_SHARE", 1)  # nothing compiles
+    setup = Images(), torch.randn(32, 8, 32, 32), torch.randint(8, (32, 16, 16))
+    eager, ours = (Trainee(*setup, lambda each: torch.optim.SGD(each, 0.1)) for _ in range(2))
+    eager.train(eager.loop_step)
+    train, planned = ours.budgeted(interface, "min", backend="inductor")
+    ours.train(train, planned)
+    torch.testing.assert_close(ours.state(), eager.state(), rtol=1e-4, atol=1e-5)
+    assert ours.model(ours.x).is_contiguous()
+
+    with torch.profiler.profile(record_shapes=True) as recording:
+        train(ours.x, ours.y)
+    calls = [event for event in recording.events() if event.name == "aten::convolution"]
+    assert any(call.structured_input_strides[0][1] == 1 for call in calls)
 
 
 def test_a_graph_break_and_an_unknown_backend_are_reported(capsys):

@@ -100,7 +100,9 @@ class CompiledEngine:
         loop = self._loop
         wanted = [at for at, tensor in enumerate(inputs) if tensor.requires_grad]
         choose = guess_tangents if tangents is None else lambda _: tangents
-        trace = trace_region(region, inputs, wanted, choose)
+        trace = trace_region(
+            region, inputs, wanted, choose, channels_last=loop.planner.uses_inductor
+        )
         loop.planner.prober.measure(trace, inputs)
         order = self._plans[region].order or list(dict.fromkeys([*trace.gradients, *wanted]))
         outline, owned_bytes = outline_turn(loop, trace, inputs, order, company)

@@ -64,7 +64,7 @@ def call_forward(intercepted: Callable[..., Any], model: Any, loss: Loss, *rest:
 
 
 def trace_step(
-    region: Region, inputs: Sequence[torch.Tensor], optimizer: Optimizer | None, exact: bool = True
+    region: Region, inputs: Sequence[torch.Tensor], optimizer: Optimizer | None, **options: bool
 ) -> Trace:
     if not any(node.target is mark_loss for node in region.module.graph.nodes):
         raise ValueError(NO_LOSS)
@@ -77,7 +77,7 @@ def trace_step(
             )
         stepped = set(map(id, _optimizer.parameters_of(optimizer)))
         wanted = [position for position in wanted if id(inputs[position]) in stepped]
-    trace = trace_region(region, inputs, wanted, None, exact=exact)
+    trace = trace_region(region, inputs, wanted, None, **options)
     if not trace.gradients:
         raise ValueError(NO_GRADIENT)
     return trace

@@ -122,11 +122,15 @@ class OutlinePlanner:
         self._highest_peak = 0
         self.prober = Prober()
 
+    @property
+    def uses_inductor(self) -> bool:
+        return self._fuser is not None
+
     def say_once(self, text: str) -> None:
         self._planner.say_once(text)
 
     def note_eager(self, note: str) -> None:
-        self.say_once(note + " Inductor is not used." * bool(self._fuser))
+        self.say_once(note + " Inductor is not used." * self.uses_inductor)
 
     def note_checkpoints(self) -> None:
         self.say_once("the model's own gradient checkpointing is on, and the plan replaces it.")

@@ -149,7 +149,9 @@ class Step:
 
     def _plan(self, region: Region, inputs: Sequence[torch.Tensor]) -> Planned:
         optimizer = self._optimizer
-        trace = trace_step(region, inputs, optimizer, self._exact)
+        trace = trace_step(
+            region, inputs, optimizer, exact=self._exact, channels_last=self._planner.uses_inductor
+        )
         self._planner.prober.measure(trace, inputs)
         outline = outline_step(self._model, trace, inputs)
         add_update(outline, self._model, optimizer, self._max_grad_norm)

@@ -9,6 +9,7 @@ from remate._core import Phase
 from remate._errors import UnsupportedError
 from remate.torch import _private
 from remate.torch._aliasing import check_written_inputs, own_gradients, settle_statistics
+from remate.torch._channels import ChannelsLast
 from remate.torch._nodes import Layout, Trace, Value
 from remate.torch._overwriting import offer_overwrites
 from remate.torch._recorder import Recorder
@@ -34,7 +35,11 @@ class _Interpreter(torch.fx.Interpreter):
     """Tells the recorder which layer is running."""
 
     def __init__(
-        self, module: torch.fx.GraphModule, recorder: Recorder, exact: bool = True
+        self,
+        module: torch.fx.GraphModule,
+        recorder: Recorder,
+        exact: bool = True,
+        channels_last: bool = False,
     ) -> None:
         super().__init__(module)
         self.extra_traceback = False
@@ -43,6 +48,7 @@ class _Interpreter(torch.fx.Interpreter):
         self.heads = find_heads(module.graph)
         self._split = {} if exact else self.heads
         self._unused = {node for head in self._split.values() for node in head.nodes}
+        self._channels = ChannelsLast(module.graph) if channels_last else None
         self._has_loss = any(node.target is mark_loss for node in module.graph.nodes)
 
     def run_node(self, node: torch.fx.Node) -> Any:
@@ -65,6 +71,8 @@ class _Interpreter(torch.fx.Interpreter):
         if node in self._split:
             args, kwargs = self.fetch_args_kwargs_from_env(node)
             return self._split[node].loss(*args, **kwargs)
+        if self._channels and node.op == "call_function" and node not in self._unused:
+            return self._channels.run(node, *self.fetch_args_kwargs_from_env(node))
         if node not in self._unused:
             return super().run_node(node)
         for head in self._split.values():
@@ -96,6 +104,7 @@ def trace_region(
     choose_tangents: Callable[[Sequence[torch.Tensor]], Tangents] | None,
     *,
     exact: bool = True,
+    channels_last: bool = False,
 ) -> Trace:
     """Trace forward, then backward to the `wanted` inputs.
 
@@ -112,7 +121,7 @@ def trace_region(
             under_autocast(()),
         ):
             fakes = [_fake(tensor) for tensor in inputs]
-            trace = _record(region, fakes, wanted, choose_tangents, exact)
+            trace = _record(region, fakes, wanted, choose_tangents, exact, channels_last)
         narrow_masks(trace)
         fuse_losses(trace)
         own_gradients(trace)
@@ -133,10 +142,11 @@ def _record(
     wanted: Collection[int],
     choose_tangents: Callable[[Sequence[torch.Tensor]], Tangents] | None,
     exact: bool,
+    channels_last: bool,
 ) -> Trace:
     recorder = Recorder()
     inputs = [recorder.add(fake) for fake in fakes]
-    interpreter = _Interpreter(region.module, recorder, exact)
+    interpreter = _Interpreter(region.module, recorder, exact, channels_last)
     with under_autocast(region.autocast), recorder:
         outputs = region.run(interpreter.run, fakes)
     forward, recorder.nodes = recorder.nodes, []
