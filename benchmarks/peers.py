@@ -129,6 +129,10 @@ def print_ways(name: str, ways: dict[str, Way]) -> None:
         )
 
 
+def _is_exact_remate(name: str) -> bool:
+    return "Remate" in name and "exact=False" not in name and "Inductor" not in name
+
+
 def draw(results: dict[str, Any], path: Path) -> None:
     from matplotlib.figure import Figure
 
@@ -139,8 +143,11 @@ def draw(results: dict[str, Any], path: Path) -> None:
         points = {
             name: (way["peak_bytes"] / 2**20, way["ratio"]) for name, way in result["ways"].items()
         }
-        ours = sorted(at for name, at in points.items() if "Remate" in name and "=" not in name)
+        ours = sorted(at for name, at in points.items() if _is_exact_remate(name))
         axes.plot(*zip(*ours, strict=True), "o-", color="black", markersize=4, label="Remate")
+        for name, at in points.items():
+            if name.startswith(AT_PEER) and "Inductor" in name:
+                axes.scatter(*at, facecolor="none", color="black", s=90, label="Remate, Inductor")
         peers = (name for name in points if "Remate" not in name)
         for name, marker in zip(peers, "*sD^vPX<", strict=False):
             axes.scatter(*points[name], marker=marker, s=50, label=name, zorder=3)
@@ -163,7 +170,7 @@ def main() -> int:
     parser.add_argument("--models", nargs="+", help="all by default")
     parser.add_argument("--skip", nargs="+", default=[], help="words in the names of peers")
     parser.add_argument("--device", default="cpu", help="for PyTorch")
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--output", type=Path, default=Path("build/bench"))
     parser.add_argument("--start", type=int, help=argparse.SUPPRESS)
     options = parser.parse_args()

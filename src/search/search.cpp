@@ -138,7 +138,8 @@ Candidate improve(const Problem& problem, const Goal& goal, Outset outset, Worke
     select(goal, best, goal.budget && rounds == most_rounds ? walk_count - round : 0, walks);
   }
   const Bytes limit = std::max(best.peak_bytes, goal.budget.value_or(0));
-  return measure(problem, straighten(problem, best.steps, outset.order, limit));
+  const auto must_stop = [&] { return workers.cancelled() || workers.share_of_time_used() >= 1; };
+  return measure(problem, straighten(problem, best.steps, outset.order, limit, must_stop));
 }
 
 }  // namespace

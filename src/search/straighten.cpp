@@ -41,12 +41,15 @@ std::vector<RunId> natural_order(const Problem& problem, const Steps& steps, con
 
 }  // namespace
 
-Steps straighten(const Problem& problem, const Steps& steps, const Steps& order, Bytes limit) {
+Steps straighten(const Problem& problem, const Steps& steps, const Steps& order, Bytes limit,
+                 const std::function<bool()>& must_stop) {
+  if (must_stop()) return steps;
   const std::vector<RunId> runs = natural_order(problem, steps, order);
   Timeline timeline(problem, steps);
   std::int64_t next_rebalance = 0;
   for (int pass = 0; pass < straightening_passes; ++pass) {
     for (std::size_t at = 1; at < runs.size(); ++at) {
+      if (at % 1024 == 0 && must_stop()) return timeline.steps();
       if (timeline.run_near(timeline.place(runs[at - 1]), 1) == runs[at]) continue;
       timeline.move(runs[at], timeline.place(runs[at - 1]) + 1);
       if (!timeline.edits_are_legal() ||

@@ -67,8 +67,12 @@ TEST(Straighten, UndoesOnlyTheShiftsThatSaveNothing) {
                                  {2, 3});
   const Problem problem = make_problem(graph);
   const Steps shifted{0, 2, 1, 3};
-  EXPECT_EQ(straighten(problem, shifted, plain_steps(graph), 201), plain_steps(graph));
-  EXPECT_EQ(straighten(problem, shifted, plain_steps(graph), 200), shifted);
+  const auto straightened = [&](Bytes limit, bool is_late) {
+    return straighten(problem, shifted, plain_steps(graph), limit, [=] { return is_late; });
+  };
+  EXPECT_EQ(straightened(201, false), plain_steps(graph));
+  EXPECT_EQ(straightened(200, false), shifted);
+  EXPECT_EQ(straightened(201, true), shifted);
 }
 
 TEST(Objective, TheSoftPenaltyRewardsRoomToSpareWhereMemoryWasShort) {
