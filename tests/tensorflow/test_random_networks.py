@@ -54,7 +54,8 @@ def random_network(dice):
 def test_budget_holds_and_training_is_unchanged(seed):
     dice = random.Random(seed)
     keras.utils.set_random_seed(seed)
-    batch = floats(32, WIDTH, WIDTH, WIDTH), integers(32)
+    # With fewer images, a convolution's workspace sets the peak and nothing is recomputed.
+    batch = floats(128, WIDTH, WIDTH, WIDTH), integers(128)
     trainee = Trainee(random_network(dice), *batch, dice.choice(["adam", "sgd", "rmsprop"]))
     expected = trainee.train_plainly()
     smallest = trainee.compile("min")
@@ -62,3 +63,11 @@ def test_budget_holds_and_training_is_unchanged(seed):
 
     budget = dice.randint(smallest.plan.peak_bytes, smallest.plan.plain_peak_bytes)
     assert trainee.peak_of(trainee.compile(budget))[0] <= budget
+
+
+def test_the_unused_gradient_of_the_batch_is_not_probed():
+    """Without oneDNN that op needs more than the whole plan."""
+    batch = floats(32, WIDTH, WIDTH, WIDTH), integers(32)
+    trainee = Trainee(random_network(random.Random(2)), *batch, "sgd")
+    step = trainee.compile("min")
+    assert trainee.peak_of(step)[0] <= step.plan.peak_bytes

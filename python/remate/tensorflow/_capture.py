@@ -112,7 +112,9 @@ class Capturer:
         fuse_biases(step)
         link_pools(step)
         if probe:
-            self.prober.measure(step.all_nodes(), dict(zip(step.batch, tensors, strict=False)))
+            # A dead op is in no plan, so its probe could need more than the budget.
+            batch = dict(zip(step.batch, tensors, strict=False))
+            self.prober.measure(step.needed_nodes(), batch)
         _variables.keep_in_place(step, self.constants)
         if layers:
             label_layers(step.nodes, _phases(step.nodes), layers)

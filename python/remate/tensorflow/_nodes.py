@@ -175,5 +175,17 @@ class FlatStep:
             for body in node.bodies:
                 yield from body.with_bodies()
 
+    def needed_nodes(self) -> list[Node]:
+        """`all_nodes`, less this step's dead ops, such as the gradient of the batch."""
+        wanted: set[Value | Node] = {*self.results, *self.kept}
+        dead = set()
+        for node in reversed(self.nodes):
+            has_effect = node.writes or node.ordered or node.bodies
+            if has_effect or not wanted.isdisjoint([node, *node.outputs]):
+                wanted.update(node.inputs, node.after)
+            else:
+                dead.add(node)
+        return [node for node in self.all_nodes() if node not in dead]
+
     def all_nodes(self) -> list[Node]:
         return [node for step in self.with_bodies() for node in step.nodes]
