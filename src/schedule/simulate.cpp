@@ -146,15 +146,4 @@ Simulation simulate(const Graph& graph, std::span<const OpId> steps) {
   return result;
 }
 
-std::vector<TensorId> alive_at(const Graph& graph, const Simulation& simulation, Step step) {
-  std::vector<TensorId> alive;
-  for (const Copy& copy : simulation.copies) {
-    if (copy.first <= step && step <= copy.last) alive.push_back(copy.tensor);
-  }
-  std::stable_sort(alive.begin(), alive.end(), [&](TensorId left, TensorId right) {
-    return graph.tensors[left].bytes > graph.tensors[right].bytes;
-  });
-  return alive;
-}
-
 }  // namespace remate

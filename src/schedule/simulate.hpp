@@ -34,7 +34,4 @@ struct Simulation {
 // The graph must be valid. Throws InvalidPlan if the steps break one of its rules.
 Simulation simulate(const Graph& graph, std::span<const OpId> steps);
 
-// The produced tensors that are alive at a step, largest first.
-std::vector<TensorId> alive_at(const Graph& graph, const Simulation& simulation, Step step);
-
 }  // namespace remate
