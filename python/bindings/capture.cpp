@@ -5,8 +5,8 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include "aten/rules.hpp"
 #include "bindings.hpp"
-#include "capture/aten.hpp"
 #include "capture/builder.hpp"
 #include "schedule/lower.hpp"
 #include "schedule/simulate.hpp"
@@ -96,7 +96,13 @@ void bind_capture(nb::module_& module) {
       [](const BoundPlan& plan) { return simulate(plan.its_graph(), plan.steps).memory; },
       "plan"_a);
   module.def("aten_fillers", &aten_fillers);
-  module.def("hides_statistics", &hides_statistics, "kind"_a);
+  nb::class_<AtenRule>(module, "AtenRule")
+      .def_ro("hides_statistics", &AtenRule::hides_statistics)
+      .def_ro("decides", &AtenRule::decides)
+      .def_ro("has_own_random_state", &AtenRule::has_own_random_state)
+      .def_ro("hides_view", &AtenRule::hides_view)
+      .def_ro("only_allocates", &AtenRule::only_allocates);
+  module.def("aten_rule", &aten_rule, "kind"_a);
 }
 
 }  // namespace remate::python

@@ -5,7 +5,7 @@
 
 #include <sstream>
 
-#include "capture/aten.hpp"
+#include "aten/rules.hpp"
 #include "libtorch/layout.hpp"
 
 namespace remate::libtorch {
@@ -59,7 +59,7 @@ Call::Call(const c10::OperatorHandle& op, torch::jit::Stack& stack, Tensors& inp
   arguments_ = with_tensors(given, Tensors(inputs.size(), placeholder));
 
   const c10::IValue* training = named("training");
-  const bool advances = hides_statistics(kind()) && training && training->toBool();
+  const bool advances = aten_rule(kind()).hides_statistics && (!training || training->toBool());
   std::size_t place = 0;
   for (std::size_t at = 0; at < declared.size(); ++at) {
     const c10::AliasInfo* alias = declared[at].alias_info();
@@ -89,9 +89,7 @@ bool Call::only_views() const {
   if (has_tag(at::Tag::inplace_view)) return !kind().starts_with("resize");
   const std::vector<c10::Argument>& declared = op_.schema().arguments();
   const c10::AliasInfo* alias = declared.empty() ? nullptr : declared.front().alias_info();
-  // These two hide from autograd that they are views.
-  return (alias != nullptr && !alias->isWrite()) || kind() == "_unsafe_view" ||
-         kind().starts_with("unsafe_split");
+  return (alias != nullptr && !alias->isWrite()) || aten_rule(kind()).hides_view;
 }
 
 bool Call::draws() const {

@@ -6,7 +6,7 @@
 
 #include <algorithm>
 
-#include "capture/aten.hpp"
+#include "aten/rules.hpp"
 #include "remate/libtorch.hpp"
 
 namespace remate::libtorch {

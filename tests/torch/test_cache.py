@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from remate.torch import _probe
+from remate.torch._measure import probe
 from torch_checks import check
 from torch_models import perceptron
 
@@ -12,8 +12,8 @@ from torch_models import perceptron
 def run(tmp_path, monkeypatch):
     """Trains as a new process would, and returns how many ops it probed and plans it searched."""
     monkeypatch.setenv("REMATE_CACHE_DIR", str(tmp_path))
-    probed, measure = [], _probe._measure
-    monkeypatch.setattr(_probe, "_measure", lambda *all: probed.append(all) or measure(*all))
+    probed, measure = [], probe._measure
+    monkeypatch.setattr(probe, "_measure", lambda *all: probed.append(all) or measure(*all))
 
     def train(budget="75%"):
         probed.clear()

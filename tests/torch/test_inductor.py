@@ -29,8 +29,10 @@ def network():
 
 @pytest.mark.parametrize("interface", ["limit_memory", "compile_step"])
 def test_fused_kernels_keep_the_budget_and_the_statistics(interface, monkeypatch):
-    monkeypatch.setattr("remate.torch._fusion._LEAST_SHARE", 0)
-    monkeypatch.setattr("remate.torch._fusion._Pass._seconds", lambda *_: 1e9)  # each one pays
+    monkeypatch.setattr("remate.torch._trace.fusion._LEAST_SHARE", 0)
+    monkeypatch.setattr(
+        "remate.torch._trace.fusion._Pass._seconds", lambda *_: 1e9
+    )  # each one pays
     setup = network()
     eager, ours = (Trainee(*setup, lambda each: torch.optim.SGD(each, 0.1)) for _ in range(2))
     eager.train(eager.loop_step)
@@ -64,7 +66,7 @@ class Images(nn.Module):
 @pytest.mark.devices("cpu")
 @pytest.mark.parametrize("interface", ["limit_memory", "compile_step"])
 def test_convolutions_run_channels_last_unseen(interface, monkeypatch):
-    monkeypatch.setattr("remate.torch._fusion._LEAST_SHARE", 1)  # nothing compiles
+    monkeypatch.setattr("remate.torch._trace.fusion._LEAST_SHARE", 1)  # nothing compiles
     setup = Images(), torch.randn(32, 8, 32, 32), torch.randint(8, (32, 16, 16))
     eager, ours = (Trainee(*setup, lambda each: torch.optim.SGD(each, 0.1)) for _ in range(2))
     eager.train(eager.loop_step)

@@ -66,7 +66,7 @@ def test_a_profile_within_a_budget_has_every_phase_and_changes_nothing(trainee):
 
 def test_time_goes_to_the_op_that_took_it(monkeypatch):
     now = [0.0]
-    monkeypatch.setattr("remate.torch._stopwatch.time.perf_counter", lambda: now[0])
+    monkeypatch.setattr("remate.torch._measure.stopwatch.time.perf_counter", lambda: now[0])
 
     class Optimizer(torch.optim.SGD):
         def step(self):
@@ -159,13 +159,13 @@ def test_check_step_notices_each_broken_promise(monkeypatch):
         torch.empty(20 * ACTIVATION, dtype=torch.uint8)
 
     monkeypatch.setattr(torch.optim.SGD, "step", wasteful_and_unrepeatable)
-    monkeypatch.setattr("remate.torch._check.compile_step", lambda *_, **__: step)
+    monkeypatch.setattr("remate.torch._tools.check_step.compile_step", lambda *_, **__: step)
     result = check_step(step, trainee.x, trainee.y)
     assert not result and str(result).count("NO") == 3
     assert {"loss 2", "0.weight"} <= set(result.differences)
     assert "loss 1" not in result.differences
 
-    monkeypatch.setattr("remate.torch._device.free_bytes", lambda _: ACTIVATION)
+    monkeypatch.setattr("remate.torch._memory.devices.free_bytes", lambda _: ACTIVATION)
     assert check_step(step, trainee.x, trainee.y).identical is None
 
 

@@ -10,7 +10,8 @@ from torch.nn import functional
 
 import remate
 import torch_models
-from remate.torch import _overwriting, compile_step, limit_memory
+from remate.torch import compile_step, limit_memory
+from remate.torch._trace import overwriting
 from torch_checks import Trainee, any_device, check, cpu_only, repeated_kinds
 from torch_models import DEVICE, labels, perceptron
 
@@ -40,7 +41,7 @@ class Assorted(nn.Module):
 def test_each_op_that_may_overwrite_gives_the_same_bits(interface, tmp_path):
     planned = check(interface, perceptron(Assorted()), "min")
     kinds = {op["kind"] for op in ops_of(planned, tmp_path) if op.get("reuses")}
-    listed = [*_overwriting._ELEMENTWISE, *(_overwriting._ROWWISE if DEVICE == "cpu" else ())]
+    listed = [*overwriting._ELEMENTWISE, *(overwriting._ROWWISE if DEVICE == "cpu" else ())]
     assert {op.overloadpacket.__name__ for op in listed if hasattr(op, "overloadpacket")} <= kinds
 
 

@@ -7,7 +7,7 @@ import torch
 
 from remate import _core
 from remate._errors import UnsupportedError
-from remate.torch import _private
+from remate.torch._compat import private
 from remate.torch._planning import distinct_bytes
 
 _NOTABLE_SHARE = 0.03  # of what a step holds beside its resident tensors
@@ -21,7 +21,7 @@ _REMEDIES = {
 
 def check_parameters(model: torch.nn.Module) -> None:
     for name, parameter in model.named_parameters():
-        kind = type(_private.local_part(parameter))
+        kind = type(private.local_part(parameter))
         if kind not in (torch.Tensor, torch.nn.Parameter, torch.nn.UninitializedParameter):
             raise UnsupportedError(
                 f"the parameter '{name}' is a {kind.__name__}, and Remate cannot see what the "
@@ -30,7 +30,7 @@ def check_parameters(model: torch.nn.Module) -> None:
 
 
 def check_context() -> None:
-    if _private.is_transformed():
+    if private.is_transformed():
         raise UnsupportedError(
             "Remate cannot plan a model under torch.func or forward-mode differentiation: "
             "call limit.remove() first"
@@ -38,7 +38,7 @@ def check_context() -> None:
 
 
 def _tensors_held_by(value: Any, depth: int = 4) -> Iterator[torch.Tensor]:
-    for leaf in _private.tree_leaves(value):
+    for leaf in private.tree_leaves(value):
         if isinstance(leaf, torch.Tensor):
             yield leaf
         elif depth and hasattr(leaf, "__dict__"):

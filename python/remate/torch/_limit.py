@@ -8,19 +8,22 @@ import torch
 from torch.optim import Optimizer
 
 from remate import _core
-from remate.torch import _advice, _distributed, _dynamo, _optimizer, _private
-from remate.torch._compiled import CompiledEngine
+from remate.torch import _advice
+from remate.torch._compat import distributed, private
 from remate.torch._eager.engine import EagerEngine
-from remate.torch._loop import Loop
+from remate.torch._memory import optimizers
+from remate.torch._memory.loop import Loop
 from remate.torch._planning import make_planner
-from remate.torch._region import NotOneGraphError
+from remate.torch._trace import dynamo
+from remate.torch._trace.region import NotOneGraphError
+from remate.torch._trace.traced_module import CompiledEngine
 
 _OWNER = "_remate_limit"
 
 
 def _entry_point(model: torch.nn.Module) -> str:
     """Lightning's trainer calls `training_step`, which need not call `forward`."""
-    is_trained_so = _private.is_lightning_module(model) and model.automatic_optimization
+    is_trained_so = private.is_lightning_module(model) and model.automatic_optimization
     return "training_step" if is_trained_so else "forward"
 
 
@@ -65,7 +68,7 @@ class Limit:
 
         @functools.wraps(original)
         def forward(*args: Any, **kwargs: Any) -> Any:
-            if _dynamo.state.is_running or not torch.is_grad_enabled() or not self._patches:
+            if dynamo.state.is_running or not torch.is_grad_enabled() or not self._patches:
                 return original(*args, **kwargs)
             return planned(original, args, kwargs)
 
@@ -82,7 +85,7 @@ class Limit:
         _advice.check_context()
         if self.plan is None:
             _advice.check_parameters(self._model)
-            if _distributed.has_shards(self._model):
+            if distributed.has_shards(self._model):
                 self._compiled = None
         outputs = self._run(original, args, kwargs)
         if not self._has_advised and self.plan is not None:
@@ -136,7 +139,7 @@ def limit_memory(
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     if isinstance(optimizer, str):
-        _optimizer.optimizer_class(optimizer)
+        optimizers.optimizer_class(optimizer)
     elif not isinstance(optimizer, Optimizer):
         raise TypeError(f"optimizer must be a torch.optim object or its name, not {optimizer!r}")
     if isinstance(model, torch.nn.parallel.DistributedDataParallel):

@@ -8,21 +8,24 @@ from typing import Any
 import torch
 
 from remate import _core
-from remate.torch import _private
-from remate.torch._nodes import Layout
+from remate.torch._compat import private
+from remate.torch._layout import Layout
 
 FILLERS = _core.aten_fillers()
-
-DECISIONS = {"topk", "sort", "argsort", "argmax", "argmin", "kthvalue", "multinomial"}
-"""A repeat that rounded differently would choose differently, so these run once."""
 
 
 def filled(layout: Layout, filler: int | None) -> torch.Tensor:
     return layout.empty() if filler is None else layout.empty().fill_(filler)
 
 
+@functools.cache
 def kind_of(op: Any) -> str:
-    return str(op.overloadpacket.__name__)
+    return str(getattr(op, "overloadpacket", op).__name__)
+
+
+@functools.cache
+def rule_of(op: Any) -> _core.AtenRule:
+    return _core.aten_rule(kind_of(op) if op.namespace == "aten" else "")
 
 
 def is_collective(op: Any) -> bool:
@@ -37,14 +40,14 @@ def only_views(op: Any) -> bool:
 
 def is_dense(tensor: torch.Tensor) -> bool:
     is_plain = tensor.layout == torch.strided and not tensor.is_quantized and not tensor.is_nested
-    return is_plain and not _private.has_own_dispatch(tensor)
+    return is_plain and not private.has_own_dispatch(tensor)
 
 
 def is_decision(op: Any, results: Sequence[Any]) -> bool:
     """Whether it chooses indices from data, as the router of a mixture of experts does."""
-    if kind_of(op) in DECISIONS:
+    if rule_of(op).decides:
         return True
-    return _private.has_dynamic_shape(op) and any(
+    return private.has_dynamic_shape(op) and any(
         isinstance(each, torch.Tensor) and each.dtype == torch.int64 for each in results
     )
 
@@ -56,19 +59,25 @@ class Effects:
     """Running statistics, whose update the schema hides."""
     draws: bool = False
     generator: torch.Generator | None = None
+    has_own_random_state: bool = False
+    """A repeat would draw other numbers."""
 
 
 def effects_of(op: Any, args: Any, kwargs: Any) -> Effects:
     effects, named = Effects(), {}
-    for name, value, is_written in _private.named_arguments(op, args, kwargs):
+    for name, value, is_written in private.named_arguments(op, args, kwargs):
         named[name] = value
         if is_written:
-            effects.writes += [leaf for leaf in _private.tree_leaves(value) if leaf is not None]
+            effects.writes += [leaf for leaf in private.tree_leaves(value) if leaf is not None]
     effects.generator = named.get("generator")
     effects.draws = torch.Tag.nondeterministic_seeded in op.tags and (
         "scaled_dot_product" not in str(op) or bool(named.get("dropout_p"))
     )
-    if _core.hides_statistics(kind_of(op)) and named["training"]:
+    rule = rule_of(op)
+    effects.has_own_random_state = rule.has_own_random_state and bool(
+        named["dropout"] and named["train"]
+    )
+    if rule.hides_statistics and named.get("training", True):
         running = (named["running_mean"], named["running_var"])
         effects.statistics = [value for value in running if value is not None]
     return effects

@@ -9,13 +9,14 @@ from remate import _core
 from remate._batches import batch_size_of
 from remate._planner import Planner
 from remate._probing import Probe
-from remate.torch import _device, _private
-from remate.torch._codegen import Runner, write_runner
-from remate.torch._distributed import is_first_rank
-from remate.torch._exhaustion import explained
-from remate.torch._fusion import Fuser
-from remate.torch._nodes import Node, Trace, Value
-from remate.torch._probe import Prober
+from remate.torch._compat import private
+from remate.torch._compat.distributed import is_first_rank
+from remate.torch._measure.probe import Prober
+from remate.torch._memory import devices
+from remate.torch._memory.exhaustion import explained
+from remate.torch._trace.codegen import Runner, write_runner
+from remate.torch._trace.fusion import Fuser
+from remate.torch._trace.nodes import Node, Trace, Value
 
 BASELINE = "eager PyTorch"
 
@@ -25,7 +26,7 @@ def distinct_bytes(tensors: Iterable[torch.Tensor]) -> int:
     parts: dict[int, dict[tuple[object, ...], int]] = {}
     whole = {}
     for tensor in tensors:
-        storage = _private.storage_id(tensor)
+        storage = private.storage_id(tensor)
         whole[storage] = tensor.untyped_storage().nbytes()
         parts.setdefault(storage, {})[tensor.storage_offset(), tensor.shape] = tensor.nbytes
     return sum(min(whole[storage], sum(sizes.values())) for storage, sizes in parts.items())
@@ -48,7 +49,7 @@ class Outline:
 
     @property
     def device(self) -> torch.device:
-        return _device.training_device(self.inputs)
+        return devices.training_device(self.inputs)
 
 
 def _record(node: Node, number: int, ids: dict[Value, int], after: list[int]) -> _core.NodeRecord:
@@ -148,7 +149,7 @@ class OutlinePlanner:
 
         def usable_bytes() -> int:
             _core.trim_heap()  # what probing left behind is free
-            return _device.free_bytes(device) + own_bytes
+            return devices.free_bytes(device) + own_bytes
 
         if orders is None:
             batch_size = batch_size_of(each.shape for each in batch)
@@ -164,7 +165,7 @@ class OutlinePlanner:
     def plan(self, outline: Outline, model: torch.nn.Module, owned_bytes: int) -> Planned:
         """`owned_bytes` are those of the step's tensors that exist beside the model and batch."""
         device = outline.device
-        outline.set_aside["bookkeeping"] = _device.overhead_bytes(device)
+        outline.set_aside["bookkeeping"] = devices.overhead_bytes(device)
         names = tensor_names(model)
         capture = build(outline, names)
         graph = capture.graph

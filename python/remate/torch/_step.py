@@ -9,10 +9,18 @@ from torch.optim import Optimizer
 
 from remate import _core
 from remate._errors import BudgetError, UnsupportedError
-from remate.torch import _advice, _distributed, _dynamo, _optimizer, _private
+from remate.torch import _advice
+from remate.torch._compat import distributed, private
 from remate.torch._eager.engine import EagerEngine
-from remate.torch._loop import Loop
-from remate.torch._objective import (
+from remate.torch._memory import optimizers
+from remate.torch._memory.loop import Loop
+from remate.torch._planning import (
+    OutlinePlanner,
+    Planned,
+    make_planner,
+)
+from remate.torch._trace import dynamo
+from remate.torch._trace.objective import (
     NO_GRADIENT,
     NO_LOSS,
     Loss,
@@ -21,13 +29,8 @@ from remate.torch._objective import (
     outline_step,
     trace_step,
 )
-from remate.torch._planning import (
-    OutlinePlanner,
-    Planned,
-    make_planner,
-)
-from remate.torch._region import NotOneGraphError, Region
-from remate.torch._update import add_update, in_model_order
+from remate.torch._trace.region import NotOneGraphError, Region
+from remate.torch._trace.update import add_update, in_model_order
 
 _SPLIT_ADVICE = (
     "With exact=False the logits and the cross-entropy run in chunks of rows, which may need less "
@@ -54,7 +57,7 @@ class Step:
         self._planner = planner
         self._predictions = predictions
         self._max_grad_norm = max_grad_norm
-        self._intercepted = _dynamo.Intercepted(self._run, is_exact=exact and not needs_one_graph)
+        self._intercepted = dynamo.Intercepted(self._run, is_exact=exact and not needs_one_graph)
         self._exact = exact
         self._variants: WeakKeyDictionary[Region, dict[Any, Planned]] = WeakKeyDictionary()
         self._eager: EagerEngine | None = None
@@ -87,7 +90,7 @@ class Step:
 
     def _train(self, call: tuple[Any, ...]) -> Any:
         before, note = self._steps_taken, None
-        if self._needs_one_graph or not _distributed.is_wrapped(self._model):
+        if self._needs_one_graph or not distributed.is_wrapped(self._model):
             try:
                 results = call_forward(self._intercepted, *call)
             except NotOneGraphError as error:
@@ -96,7 +99,7 @@ class Step:
                 note = error.note()
             else:
                 if self._steps_taken == before:
-                    raise _dynamo.never_ran()
+                    raise dynamo.never_ran()
                 return results
         engine = EagerEngine(Loop(self._model, self._planner, self._optimizer, reserve=0))
         results = self._train_eagerly(engine, call)
@@ -112,9 +115,9 @@ class Step:
         if loss is None or not loss.requires_grad:
             raise ValueError(NO_LOSS if loss is None else NO_GRADIENT)
         self._latest = engine.loop.latest
-        with _private.below_autograd():
+        with private.below_autograd():
             loss.backward()
-            stepped = _optimizer.parameters_of(self._optimizer)
+            stepped = optimizers.parameters_of(self._optimizer)
             if self._max_grad_norm is not None:
                 torch.nn.utils.clip_grad_norm_(
                     in_model_order(stepped, self._model), self._max_grad_norm
@@ -122,28 +125,28 @@ class Step:
             self._optimizer.step()
         self._model.zero_grad()
         self._optimizer.zero_grad()
-        return _private.tree_map_only(torch.Tensor, torch.Tensor.detach, (outputs, loss))
+        return private.tree_map_only(torch.Tensor, torch.Tensor.detach, (outputs, loss))
 
     def _run(self, region: Region, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         optimizer = self._optimizer
-        for parameter in _optimizer.parameters_of(optimizer):
-            if _private.has_gradient_hooks(parameter):
+        for parameter in optimizers.parameters_of(optimizer):
+            if private.has_gradient_hooks(parameter):
                 raise UnsupportedError("compile_step cannot run gradient hooks: use limit_memory")
             parameter.grad = None
         if region.has_checkpoints:
             self._planner.note_checkpoints()
         variants = self._variants.setdefault(region, {})
-        key = _optimizer.settings_of(optimizer), _optimizer.is_separable(optimizer)
+        key = optimizers.settings_of(optimizer), optimizers.is_separable(optimizer)
         if key not in variants:
             variants[key] = self._plan(region, inputs)
         planned = variants[key]
         self._latest = planned.plan, planned.graph
-        with _private.below_autograd():
+        with private.below_autograd():
             try:
                 next(planned.runner([*inputs, *planned.constants]))
             except StopIteration as finished:
                 results: list[torch.Tensor] = finished.value
-        _private.note_step(optimizer)
+        private.note_step(optimizer)
         self._steps_taken += 1
         return results
 
@@ -155,7 +158,7 @@ class Step:
         self._planner.prober.measure(trace, inputs)
         outline = outline_step(self._model, trace, inputs)
         add_update(outline, self._model, optimizer, self._max_grad_norm)
-        state_now = _optimizer.state_bytes_of(optimizer, list(optimizer.state))
+        state_now = optimizers.state_bytes_of(optimizer, list(optimizer.state))
         try:
             return self._planner.plan(outline, self._model, state_now)
         except BudgetError as error:

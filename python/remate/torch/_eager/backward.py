@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from remate._errors import UnsupportedError
-from remate.torch import _private
+from remate.torch._compat import private
 from remate.torch._eager.costs import Cost, Costs
 from remate.torch._eager.tape import Cell, Stage, Tape, View
-from remate.torch._loop import FEW_OUTPUTS
-from remate.torch._nodes import Layout
+from remate.torch._layout import Layout
+from remate.torch._memory.loop import FEW_OUTPUTS
 
 
 @dataclass(eq=False)
@@ -30,10 +30,10 @@ def _own_nodes(roots: Iterable[Any], first_number: int) -> list[Any]:
     while stack:
         node = stack.pop()
         is_own = node is not None and not hasattr(node, "variable")
-        if is_own and node not in found and _private.number_of(node) >= first_number:
+        if is_own and node not in found and private.number_of(node) >= first_number:
             found.add(node)
             stack += [following for following, _ in node.next_functions]
-    return sorted(found, key=_private.number_of, reverse=True)
+    return sorted(found, key=private.number_of, reverse=True)
 
 
 def _seeded(alive: Sequence[Any], returned: Sequence[Any], nodes: Sequence[Any]) -> list[Any]:
@@ -53,7 +53,7 @@ def _saved_by(nodes: Sequence[Any], all_saved: Iterable[Saved]) -> dict[Any, lis
     views: dict[Any, list[View]] = {node: [] for node in nodes}
     claimed = set()
     for node in nodes:
-        for each in _private.packed_by(node):
+        for each in private.packed_by(node):
             if isinstance(each, Saved):
                 views[node].append(each.view)
                 claimed.add(each)
@@ -62,10 +62,10 @@ def _saved_by(nodes: Sequence[Any], all_saved: Iterable[Saved]) -> dict[Any, lis
                     f"the model saves the tensors of {node.name()} through hooks of its own"
                 )
     # Some nodes do not list what they saved. Theirs was packed about when they were made.
-    closed = [node for node in nodes if _private.hides_saved(node)]
+    closed = [node for node in nodes if private.hides_saved(node)]
     for each in all_saved:
         if closed and each not in claimed:
-            nearest = min(closed, key=lambda node: abs(_private.number_of(node) - each.number))
+            nearest = min(closed, key=lambda node: abs(private.number_of(node) - each.number))
             views[nearest].append(each.view)
     return views
 
@@ -81,7 +81,7 @@ class _Flow:
         self._to_come = Counter(edge for node in nodes for edge in node.next_functions)
 
     def take(self, node: Any) -> list[View | None]:
-        given = [self._waiting.pop((node, at), None) for at in range(_private.input_count(node))]
+        given = [self._waiting.pop((node, at), None) for at in range(private.input_count(node))]
         self._holders.subtract(view.cell for view in given if view)
         return given
 
@@ -144,7 +144,7 @@ def add_backward(
         flow.put((tensor.grad_fn, tensor.output_nr), tape.tangents[-1])
     for node in nodes:
         given = flow.take(node)
-        layer = layers.get(_private.number_of(node), "")
+        layer = layers.get(private.number_of(node), "")
         stage = Stage(node.name(), layer, [view.cell for view in views[node]])
         stage.gradients = [view.cell for view in given if view]
         cost = (

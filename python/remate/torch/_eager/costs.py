@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 import torch
 
 from remate._probing import assume_probe
-from remate.torch import _device, _meter, _private
+from remate.torch._compat import private
 from remate.torch._eager.tape import Call, View, map_arguments
-from remate.torch._nodes import Layout
+from remate.torch._layout import Layout
+from remate.torch._measure import meter
+from remate.torch._memory import devices
 
 _MOST_ENTRIES = 200_000
 # Python nodes that hand their gradients on as they are. What their hooks hold is counted apart.
@@ -51,7 +53,7 @@ def _timed(
     # On a GPU the first run loads the kernel, and may try out algorithms in whatever is free.
     if device.type == "cuda" and may_repeat:
         function()
-    return _meter.where_readable(device, functools.partial(_meter.run_alone, device, function))
+    return meter.where_readable(device, functools.partial(meter.run_alone, device, function))
 
 
 def _output_bytes(call: Call, input_bytes: int) -> int:
@@ -72,7 +74,7 @@ _contiguous = functools.lru_cache(4096)(Layout.contiguous)
 
 def _wanted_from(node: Any, device: torch.device) -> list[Layout | None]:
     return [
-        following and _contiguous(*_private.input_shapes(following)[at], device)
+        following and _contiguous(*private.input_shapes(following)[at], device)
         for following, at in node.next_functions
     ]
 
@@ -108,7 +110,7 @@ class Costs:
         key = call.function, _describe(call.arguments)
         input_bytes = sum(cell.bytes for cell in call.inputs)
         cost = self._known.get(key)
-        if make_room and cost and not _private.has_dynamic_shape(call.function):
+        if make_room and cost and not private.has_dynamic_shape(call.function):
             make_room(cost.peak_bytes)
         elif make_room:
             make_room(
@@ -137,7 +139,7 @@ class Costs:
     ) -> Cost:
         """Runs it on zeros, unless that is the user's code. Its hooks do not fire."""
         name, wanted = node.name(), _wanted_from(node, device)
-        if _private.is_python_node(node):
+        if private.is_python_node(node):
             return self._assume(name, given, saved, wanted, "it is Python code")
         key = name, *(_describe([*each]) for each in (given, saved, wanted))
         if key not in self._known:
@@ -198,7 +200,7 @@ stand_ins: dict[View, torch.Tensor] = {}
 
 
 def _as_engine_would(node: Any, inputs: list[Any], wanted: Sequence[Layout | None]) -> list[Any]:
-    with _private.below_autograd():
+    with private.below_autograd():
         pairs = zip(results_of(node(*inputs)), wanted, strict=True)
         return [
             None
@@ -219,7 +221,7 @@ def _probe_node(
     own = {view: view.on(view.cell.storage) if is_at_hand(view) else _zeros(view) for view in saved}
     stand_ins.update(own)
     try:
-        with _device.forked_random_state(device):
+        with devices.forked_random_state(device):
             run = functools.partial(_as_engine_would, node, inputs, wanted)
             outputs, seconds, peak = _timed(device, run)
     finally:
@@ -229,14 +231,14 @@ def _probe_node(
     numbers: dict[int, int] = {}
     for number, tensor in enumerate(inputs + outputs):
         if tensor is not None:
-            numbers.setdefault(_private.storage_id(tensor), number)
+            numbers.setdefault(private.storage_id(tensor), number)
     gradients = [
         None
         if tensor is None
         else Gradient(
             Layout.of(tensor),
             tensor.untyped_storage().nbytes(),
-            numbers[_private.storage_id(tensor)],
+            numbers[private.storage_id(tensor)],
         )
         for tensor in outputs
     ]

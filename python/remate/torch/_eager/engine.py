@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from remate.torch import _device, _distributed, _dynamo, _private
+from remate.torch._compat import distributed, private
 from remate.torch._eager import hooks
 from remate.torch._eager.backward import Saved, add_backward
 from remate.torch._eager.costs import Costs
@@ -17,8 +17,10 @@ from remate.torch._eager.forward import ForwardRecorder
 from remate.torch._eager.replay import EagerPass, unpack
 from remate.torch._eager.schedule import Schedule, TapeGraph
 from remate.torch._eager.tape import Tape
-from remate.torch._loop import Company, CrossEntropy, Loop
+from remate.torch._memory import devices
+from remate.torch._memory.loop import Company, CrossEntropy, Loop
 from remate.torch._planning import distinct_bytes
+from remate.torch._trace import dynamo
 
 _MOST_PATHS = 8
 _MOST_SITUATIONS = 1024
@@ -47,8 +49,8 @@ class EagerEngine:
         if self._is_new:
             self._is_new = False
             gc.collect()  # Dynamo's error holds the caller's frames, and would keep its outputs
-        batch = _private.tensors_in((args, kwargs))
-        device = _device.training_device([*batch, *loop.model.parameters()])
+        batch = private.tensors_in((args, kwargs))
+        device = devices.training_device([*batch, *loop.model.parameters()])
         company = loop.begin_pass(batch)
         situation = tuple(tensor.shape for tensor in batch), company, loop.model.training
         habit = self._habits.get(situation, self._latest)
@@ -56,7 +58,7 @@ class EagerEngine:
         # The loop's variables still hold the previous batch and outputs.
         room = habit.budget_bytes - distinct_bytes([*around.held, *batch])
         room -= (1 + loop.fetched_batches()) * distinct_bytes(batch)
-        room -= sum(around.set_aside.values()) + _device.overhead_bytes(device)
+        room -= sum(around.set_aside.values()) + devices.overhead_bytes(device)
         room -= (1 + 2 * company.passes) * habit.output_bytes
         recorder = ForwardRecorder(self._costs, device, set().union(*habit.marks.values()), room)
         saved: weakref.WeakSet[Saved] = weakref.WeakSet()
@@ -64,14 +66,14 @@ class EagerEngine:
 
         def pack(tensor: torch.Tensor) -> Saved:
             view = recording().save(tensor)  # type: ignore[union-attr]
-            saved.add(packed := Saved(view, _private.next_backward_number() - 1))
+            saved.add(packed := Saved(view, private.next_backward_number() - 1))
             return packed
 
-        first_number = _private.next_backward_number()
+        first_number = private.next_backward_number()
         with (
-            _dynamo.running(),
+            dynamo.running(),
             hooks.following(loop.model, recorder),
-            _private.without_checkpoints(loop.planner.note_checkpoints),
+            private.without_checkpoints(loop.planner.note_checkpoints),
             torch.autograd.graph.saved_tensors_hooks(pack, unpack),
             recorder,
         ):
@@ -80,7 +82,7 @@ class EagerEngine:
         nodes = add_backward(
             tape,
             recorder.finish(),
-            _private.tensors_in(outputs),
+            private.tensors_in(outputs),
             first_number=first_number,
             saved=saved,
             layers=recorder.layer_of_backward,
@@ -116,7 +118,7 @@ class EagerEngine:
 
     @property
     def _is_sharded(self) -> bool:
-        return _distributed.has_shards(self.loop.model)
+        return distributed.has_shards(self.loop.model)
 
     def _graph(self, tape: Tape, device: torch.device, company: Company) -> tuple[TapeGraph, int]:
         """The graph, and the bytes of its residents that exist already."""
@@ -138,7 +140,7 @@ class EagerEngine:
             "earlier passes": company.passes * each_pass,
             "the next batch": loop.fetched_batches() * batch_bytes,
             "labels": loss.label_bytes,
-            "bookkeeping": _device.overhead_bytes(device),
+            "bookkeeping": devices.overhead_bytes(device),
             **around.set_aside,
         }
         tangent_bytes = sum(view.cell.bytes for view in tape.tangents)
@@ -159,7 +161,7 @@ class EagerEngine:
     ) -> tuple[Schedule, Schedule]:
         """The best schedule, and the one to follow with the cells that are at hand."""
         loop = self.loop
-        device = _device.training_device(tape.outside)
+        device = devices.training_device(tape.outside)
         graph, ours = self._graph(tape, device, company)
         orders = graph.orders_by_segment() if self._is_sharded else None
         plan = functools.partial(loop.planner.plan_graph, graph.graph, device, ours, batch=batch)

@@ -9,10 +9,12 @@ from typing import Any
 import torch
 
 from remate._errors import UnsupportedError
-from remate.torch import _device, _ops, _private
+from remate.torch import _ops
+from remate.torch._compat import private
 from remate.torch._eager.costs import Costs, results_of
 from remate.torch._eager.tape import Call, Cell, Tape, View, map_arguments
-from remate.torch._nodes import Layout
+from remate.torch._layout import Layout
+from remate.torch._memory import devices
 
 
 @dataclass(eq=False, slots=True)
@@ -29,7 +31,7 @@ class _Entry:
     tensors: list[weakref.ref[torch.Tensor]] = field(default_factory=list)
 
 
-class ForwardRecorder(_private.TorchDispatchMode):
+class ForwardRecorder(private.TorchDispatchMode):
     def __init__(
         self, costs: Costs, device: torch.device, wanted: Container[int], room: int
     ) -> None:
@@ -54,7 +56,7 @@ class ForwardRecorder(_private.TorchDispatchMode):
             raise UnsupportedError(
                 f"Remate plans dense tensors, and {self.layers[-1] or 'the model'} uses a {kind}"
             )
-        key = _private.storage_id(tensor)
+        key = private.storage_id(tensor)
         if key not in self._entries:
             storage = tensor.untyped_storage()
             self._entries[key] = _Entry(Cell(storage.nbytes(), storage), is_outside=True)
@@ -81,7 +83,7 @@ class ForwardRecorder(_private.TorchDispatchMode):
     def _pin(self, cell: Cell) -> None:
         if cell.producer is not None and cell.storage is not None:
             cell.producer = None
-            del self._loose[_private.id_of(cell.storage)]
+            del self._loose[private.id_of(cell.storage)]
             self._loose_bytes -= cell.bytes
             self.tape.pinned_bytes += cell.bytes
 
@@ -100,7 +102,7 @@ class ForwardRecorder(_private.TorchDispatchMode):
             self._kept_bytes += cell.bytes
 
     def _release_unused(self) -> None:
-        for key in [key for key in self._loose if _private.is_ours_alone(key)]:
+        for key in [key for key in self._loose if private.is_ours_alone(key)]:
             cell = self._loose.pop(key)
             del self._entries[key]
             self._retire(cell, cell.storage if cell.mark in self._wanted else None)
@@ -118,7 +120,7 @@ class ForwardRecorder(_private.TorchDispatchMode):
         if self.pauses or op.namespace in ("prim", "profiler"):
             return op(*args, **kwargs)
         self._release_unused()
-        self.layer_of_backward.setdefault(_private.next_backward_number() - 1, self.layers[-1])
+        self.layer_of_backward.setdefault(private.next_backward_number() - 1, self.layers[-1])
         if _ops.only_views(op):
             self._entry(args[0])  # now, since the view has yet to get its base's version
             result = op(*args, **kwargs)
@@ -141,7 +143,7 @@ class ForwardRecorder(_private.TorchDispatchMode):
         call.inputs = list(dict.fromkeys(self._entry(tensor).cell for tensor in tensors))
         if effects.draws:
             device = tensors[0].device if tensors else kwargs.get("device") or torch.device("cpu")
-            generator = effects.generator or _device.generator(device)
+            generator = effects.generator or devices.generator(device)
             call.random = generator, generator.clone_state()
 
         may_repeat = self._note_reads(op, call, tensors, effects)
@@ -184,8 +186,8 @@ class ForwardRecorder(_private.TorchDispatchMode):
         changed = set(map(id, effects.writes + effects.statistics))
         for tensor in tensors:
             entry = self._entry(tensor)
-            selects = _private.has_dynamic_shape(op) and tensor.dtype == torch.bool
-            if selects or (entry.is_opaque and not _private.is_in_custom_function()):
+            selects = private.has_dynamic_shape(op) and tensor.dtype == torch.bool
+            if selects or (entry.is_opaque and not private.is_in_custom_function()):
                 self._pin(entry.cell)
             if id(tensor) not in changed and call.kind not in _ops.FILLERS:
                 entry.is_read = True
@@ -216,9 +218,9 @@ class ForwardRecorder(_private.TorchDispatchMode):
         cell = entry.cell
         assert cell.storage is not None
         cell.producer = len(self.tape.calls)
-        entry.is_opaque = _private.is_in_custom_function()
-        self._entries[_private.id_of(cell.storage)] = entry
-        self._loose[_private.id_of(cell.storage)] = cell
+        entry.is_opaque = private.is_in_custom_function()
+        self._entries[private.id_of(cell.storage)] = entry
+        self._loose[private.id_of(cell.storage)] = cell
         self._loose_bytes += cell.bytes
 
     def _add_outputs(self, call: Call, result: Any) -> None:
@@ -231,7 +233,7 @@ class ForwardRecorder(_private.TorchDispatchMode):
                 self.tape.pinned_bytes += grown
         for position, tensor in enumerate(results_of(result)):
             is_tensor = isinstance(tensor, torch.Tensor) and _ops.is_dense(tensor)
-            if is_tensor and _private.storage_id(tensor) not in self._entries:
+            if is_tensor and private.storage_id(tensor) not in self._entries:
                 storage = tensor.untyped_storage()
                 cell = Cell(storage.nbytes(), storage, mark=hash((self.mark, position)))
                 call.outputs[position] = cell

@@ -8,7 +8,7 @@ import torch
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from remate.torch import _distributed
+from remate.torch._compat import distributed
 from remate.torch._eager.forward import ForwardRecorder
 
 
@@ -39,7 +39,7 @@ def following(model: torch.nn.Module, recorder: ForwardRecorder) -> Iterator[Non
             register_module_forward_hook(leave, always_call=True),
         ]
         for module in names:
-            if _distributed.is_sharded(module):  # FSDP gathers and frees in hooks of its own
+            if distributed.is_sharded(module):  # FSDP gathers and frees in hooks of its own
                 for register in (module.register_forward_pre_hook, module.register_forward_hook):
                     handles += [register(pause, prepend=True), register(cross, prepend=True)]
                     handles.append(register(resume))

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 
 from remate._errors import UnsupportedError
-from remate.torch import _private
+from remate.torch._compat import private
 from remate.torch._eager.backward import Saved
 from remate.torch._eager.costs import results_of, stand_ins
 from remate.torch._eager.schedule import Action, Schedule
 from remate.torch._eager.tape import Call, Cell, Tape, View, map_arguments
-from remate.torch._exhaustion import explaining
-from remate.torch._loop import refuse_double_backward
+from remate.torch._memory.exhaustion import explaining
+from remate.torch._memory.loop import refuse_double_backward
 
 
 def unpack(saved: Saved) -> torch.Tensor:
@@ -79,7 +79,7 @@ class EagerPass:
     def _perform(self, actions: Sequence[Action]) -> None:
         if not actions:
             return
-        with _private.below_autograd(), explaining(self.schedule.plan):
+        with private.below_autograd(), explaining(self.schedule.plan):
             for call, frees in actions:
                 if call is not None:
                     _repeat(call, frees)
@@ -93,7 +93,7 @@ class EagerPass:
                 if action.call and cell not in action.call.statistics:
                     cell.check_unchanged()
         self.schedule = self._revise(self)
-        _private.after_backward(functools.partial(self._end, _private.backward_keeps_graph()))
+        private.after_backward(functools.partial(self._end, private.backward_keeps_graph()))
         if self.schedule.is_ready:
             self.tape.drop(self.schedule.kept)
         else:

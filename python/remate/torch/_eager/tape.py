@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from remate.torch import _private
-from remate.torch._loop import modified_in_place
-from remate.torch._nodes import Layout
+from remate.torch._compat import private
+from remate.torch._layout import Layout
+from remate.torch._memory.loop import modified_in_place
 
 
 @dataclass(eq=False, slots=True)
@@ -28,10 +28,10 @@ class Cell:
     """A tensor through which other code may change it, and that tensor's version."""
 
     def watch(self, tensor: torch.Tensor) -> None:
-        self.watched = tensor, _private.version(tensor)
+        self.watched = tensor, private.version(tensor)
 
     def check_unchanged(self) -> None:
-        if self.watched and _private.version(self.watched[0]) != self.watched[1]:
+        if self.watched and private.version(self.watched[0]) != self.watched[1]:
             raise modified_in_place(self.watched[0])
 
 

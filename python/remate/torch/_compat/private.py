@@ -1,0 +1,239 @@
+"""PyTorch's private interfaces to tensors, autograd, optimizers and wrappers."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import torch
+
+from remate.torch._compat import interfaces_of_this_release
+
+with interfaces_of_this_release():
+    import torch.utils.checkpoint
+    from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+    from torch.optim.optimizer import (
+        _default_to_fused_or_foreach,
+        _global_optimizer_post_hooks,
+        _global_optimizer_pre_hooks,
+    )
+    from torch.utils._python_dispatch import TorchDispatchMode
+    from torch.utils._pytree import tree_leaves, tree_map_only
+
+__all__ = ["FakeTensor", "FakeTensorMode", "TorchDispatchMode", "tree_leaves", "tree_map_only"]
+
+
+def tensors_in(structure: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(structure) if isinstance(leaf, torch.Tensor)]
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def id_of(storage: torch.UntypedStorage) -> int:
+    return int(storage._cdata)
+
+
+def is_ours_alone(storage_id: int) -> bool:
+    """Whether no tensor uses a storage whose Python object the caller holds."""
+    return bool(torch._C._storage_Use_Count(storage_id) == 1)
+
+
+def has_own_dispatch(tensor: torch.Tensor) -> bool:
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's share of a DTensor, or any other tensor itself."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def is_transformed() -> bool:
+    has_dual_level = torch.autograd.forward_ad._current_level >= 0
+    return bool(torch._C._are_functorch_transforms_active() or has_dual_level)
+
+
+def is_in_custom_function() -> bool:
+    """Its forward turns forward-mode gradients off as well, which `no_grad` does not."""
+    return not torch._C._is_fwd_grad_enabled()
+
+
+@functools.cache
+def has_dynamic_shape(op: Any) -> bool:
+    return torch.Tag.dynamic_output_shape in op.tags
+
+
+def version(tensor: torch.Tensor) -> int:
+    """Rises with each in-place change."""
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
+@functools.cache
+def _signature(op: Any) -> list[tuple[str, bool]]:
+    arguments = op._schema.arguments
+    return [(each.name, bool(each.alias_info and each.alias_info.is_write)) for each in arguments]
+
+
+def named_arguments(op: Any, args: Any, kwargs: Any) -> Iterator[tuple[str, Any, bool]]:
+    """Each argument's name and value, and whether the op writes to it."""
+    for position, (name, is_written) in enumerate(_signature(op)):
+        yield name, args[position] if position < len(args) else kwargs.get(name), is_written
+
+
+def next_backward_number() -> int:
+    """Autograd numbers its nodes as forward creates them."""
+    return int(torch._C._autograd._get_sequence_nr())
+
+
+def current_backward_number() -> int | None:
+    node = torch._C._current_autograd_node()
+    return None if node is None else int(node._sequence_nr())
+
+
+def number_of(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def is_python_node(node: Any) -> bool:
+    return isinstance(node, torch._C._FunctionBase)
+
+
+def input_shapes(node: Any) -> list[tuple[tuple[int, ...], torch.dtype]]:
+    """Of the gradients that an autograd node takes."""
+    return [(tuple(each.shape), each.dtype) for each in node._input_metadata]
+
+
+def input_count(node: Any) -> int:
+    return len(node._input_metadata)
+
+
+@functools.cache
+def _saved_names(kind: Any) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def packed_by(node: Any) -> list[Any]:
+    """What the hooks made of the tensors that an autograd node saved."""
+    slots = tree_leaves([getattr(node, name) for name in _saved_names(node.__class__)])
+    packed = [slot.data for slot in slots if slot is not None]
+    return [each for each in packed if each is not None]
+
+
+def hides_saved(node: Any) -> bool:
+    return bool(node.name().startswith(("torch::autograd::CopySlices", "torch::autograd::CppNode")))
+
+
+def backward_keeps_graph() -> bool:
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
+
+
+def attribute_tables(module: torch.nn.Module) -> list[dict[str, Any]]:
+    """Where a module keeps what its forward pass may assign."""
+    return [vars(module), module._buffers, module._parameters]
+
+
+def has_gradient_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+@contextlib.contextmanager
+def below_autograd() -> Iterator[None]:
+    """Recorded ops already have their casts and their gradients' ops among them."""
+    with torch.no_grad(), torch._C._DisableAutocast():
+        yield
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    return bool(own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks)
+
+
+def bare_step(optimizer: torch.optim.Optimizer) -> Callable[[Any], Any]:
+    """The class's own `step`, without hooks or a scheduler's wrapper."""
+    step: Any = type(optimizer).step
+    return step.__wrapped__ if getattr(step, "hooked", False) else step  # type: ignore[no-any-return]
+
+
+def note_step(optimizer: Any) -> None:
+    """Schedulers warn if they see no step."""
+    optimizer._opt_called = True
+
+
+def defaults_to_foreach(parameters: list[torch.Tensor]) -> bool:
+    return bool(_default_to_fused_or_foreach(parameters, differentiable=False)[1])
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+@contextlib.contextmanager
+def without_checkpoints(on_call: Callable[[], None]) -> Iterator[None]:
+    """Make `torch.utils.checkpoint` a plain call. Users import it by name, so patch its inside."""
+
+    def call_plainly(function: Callable[..., Any], _preserve: bool, *args: Any) -> Any:
+        on_call()
+        return function(*args)
+
+    def do_nothing_around(*_: Any, **__: Any) -> Iterator[None]:
+        on_call()
+        yield
+
+    module = torch.utils.checkpoint
+    names = [name for name in vars(module) if name.startswith("_checkpoint_without_reentrant_gen")]
+    patches: dict[str, Any] = dict.fromkeys(names, do_nothing_around)
+    with (
+        mock.patch.object(module.CheckpointFunction, "apply", call_plainly),
+        mock.patch.multiple(module, **patches),
+    ):
+        yield
+
+
+def running_ddp() -> Any:
+    """The DistributedDataParallel whose forward is under way, or None."""
+    return torch.nn.parallel.DistributedDataParallel._get_active_ddp_module()
+
+
+@dataclass(frozen=True)
+class ShardGroup:
+    shards: list[torch.Tensor]
+    gathered: list[torch.Tensor]
+    stays_gathered: bool
+    holds_gradients: bool
+    """Whole ones, since they are not to be reduced yet."""
+
+
+def shard_groups(module: Any) -> list[ShardGroup]:
+    """Of a module under `fully_shard`."""
+    state = module._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group])
+    found = []
+    for group in groups:
+        made = [getattr(each, "_unsharded_param", None) for each in group.fsdp_params]
+        gathered = [each for each in made if each is not None]
+        is_freed = group._reshard_after_forward and not group._use_post_forward_mesh
+        found.append(
+            ShardGroup(
+                [each.sharded_param for each in group.fsdp_params],
+                gathered,
+                stays_gathered=not (is_freed and group.reshard_after_backward),
+                holds_gradients=not group.reduce_grads
+                or any(each.grad is not None for each in gathered),
+            )
+        )
+    return found
+
+
+def is_in_accelerate_loop() -> bool:
+    """Hugging Face's Trainer runs one."""
+    state = sys.modules.get("accelerate.state")
+    return bool(state and state.GradientState._shared_state and state.GradientState().in_dataloader)
+
+
+def is_lightning_module(model: torch.nn.Module) -> bool:
+    packages = (sys.modules.get(name) for name in ("lightning.pytorch", "pytorch_lightning"))
+    return any(isinstance(model, package.LightningModule) for package in packages if package)

@@ -1,0 +1,1 @@
+"""Probes, meters and clocks."""

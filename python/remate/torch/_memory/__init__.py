@@ -1,0 +1,1 @@
+"""What stays in memory beside a plan: weights, optimizer state and batches."""

@@ -1,0 +1,183 @@
+"""Sizes an optimizer's state and step, and runs a stock one on a few parameters at a time."""
+
+import contextlib
+import copy
+import weakref
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from remate import _core
+from remate._errors import UnsupportedError
+from remate.torch._compat import private
+
+# Each parameter's update depends on that parameter alone.
+_SEPARABLE = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop)
+
+
+def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def optimizer_class(name: str) -> Any:
+    classes = {
+        key.lower(): value
+        for key, value in vars(torch.optim).items()
+        if isinstance(value, type) and issubclass(value, Optimizer) and value is not Optimizer
+    }
+    if name.lower() not in classes:
+        raise ValueError(
+            f"unknown optimizer {name!r}; pass the object, or one of {sorted(classes)}"
+        )
+    return classes[name.lower()]
+
+
+def optimizer_named(name: str, parameters: list[torch.Tensor]) -> Optimizer:
+    """One to size the user's by. SGD is taken to have momentum."""
+    options = {"momentum": 0.9} if name.lower() == "sgd" else {}
+    optimizer: Optimizer = optimizer_class(name)([{"params": parameters}], **options)
+    return optimizer
+
+
+def given_or_named(optimizer: Optimizer | str, parameters: Iterable[torch.Tensor]) -> Optimizer:
+    if isinstance(optimizer, str):
+        return optimizer_named(optimizer, list(parameters))
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"optimizer must be a torch.optim object or its name, not {optimizer!r}")
+    return optimizer
+
+
+def settings_of(optimizer: Optimizer) -> tuple[Any, ...]:
+    """Changes whenever the optimizer's memory might. A learning rate does not count."""
+    return tuple(
+        (
+            tuple(map(id, group["params"])),
+            *(
+                key
+                for key, value in group.items()
+                if isinstance(value, int | float) and value and not key.endswith("lr")
+            ),
+        )
+        for group in optimizer.param_groups
+    )
+
+
+def state_bytes_of(optimizer: Optimizer, parameters: Sequence[torch.Tensor]) -> int:
+    """What these parameters have now."""
+    tensors = private.tensors_in([optimizer.state.get(each) for each in parameters])
+    return sum(private.local_part(tensor).nbytes for tensor in tensors)
+
+
+@dataclass(frozen=True)
+class Footprint:
+    state_bytes: int
+    workspace: int
+
+
+class _Lifetimes(private.TorchDispatchMode):
+    """Logs each storage from its making until Python lets go of it."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.events: list[tuple[int, int]] = []
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is torch.ops.aten._local_scalar_dense.default and args[0].is_meta:
+            return 1.0
+        result = op(*args, **(kwargs or {}))
+        seen = {
+            private.storage_id(leaf)
+            for leaf in private.tensors_in((args, kwargs))
+            if op is not torch.ops.aten.lift_fresh.default
+        }
+        for leaf in private.tensors_in(result):
+            if private.storage_id(leaf) not in seen:
+                storage, address = leaf.untyped_storage(), private.storage_id(leaf)
+                self.events.append((address, storage.nbytes()))
+                weakref.finalize(storage, self.events.append, (address, 0)).atexit = False
+        return result
+
+
+def _shadow(optimizer: Optimizer, parameters: Sequence[torch.Tensor]) -> Optimizer:
+    """A fresh copy over meta tensors, in which only these parameters have gradients."""
+    chosen = set(map(id, parameters))
+    twins: dict[int, Any] = {}
+    groups = []
+    for group in optimizer.param_groups:
+        own = [parameter for parameter in group["params"] if id(parameter) in chosen]
+        for parameter in own:
+            twin = torch.nn.Parameter(
+                torch.empty_like(private.local_part(parameter), device="meta")
+            )
+            twin.grad = torch.empty_like(twin)
+            twins[id(parameter)] = twin
+        # Meta tensors have no fused kernels; the one-at-a-time form needs at least as much.
+        changes: dict[str, Any] = {key: False for key in ("fused", "capturable") if key in group}
+        if "foreach" in group and group["foreach"] is None:
+            changes["foreach"] = not group.get("fused") and private.defaults_to_foreach(own)
+        if isinstance(group.get("lr"), torch.Tensor):
+            changes["lr"] = float(group["lr"])
+        groups.append({**group, **changes, "params": [twins[id(each)] for each in own]})
+
+    shadow = object.__new__(type(optimizer))
+    memo = {id(each): twins.get(id(each), each) for each in parameters_of(optimizer)}
+    for key, value in vars(optimizer).items():
+        if key.endswith("_hooks"):  # a subclass's step may call its parent's, which runs these
+            vars(shadow)[key] = {}
+        elif key not in ("state", "param_groups", "step"):
+            vars(shadow)[key] = copy.deepcopy(value, memo)
+    shadow.param_groups, shadow.state = groups, defaultdict(dict)
+    return shadow
+
+
+def footprint(optimizer: Optimizer, parameters: Sequence[torch.Tensor]) -> Footprint:
+    """What a step on these parameters holds, found by taking two without any data."""
+    try:
+        shadow = _shadow(optimizer, parameters)
+        with _Lifetimes() as lifetimes:
+            for _ in range(2):
+                private.bare_step(optimizer)(shadow)
+    except Exception as error:
+        raise UnsupportedError(
+            f"Remate cannot size a step of {type(optimizer).__name__} ({error}). With "
+            "limit_memory, name a stock optimizer that holds as much, and add any rest to reserve="
+        ) from error
+    usage = _core.replay_allocations(lifetimes.events)
+    return Footprint(usage.kept_bytes, usage.peak_bytes - usage.kept_bytes)
+
+
+def is_separable(optimizer: Optimizer) -> bool:
+    return type(optimizer) in _SEPARABLE and not private.has_step_hooks(optimizer)
+
+
+@contextlib.contextmanager
+def with_gradients(
+    parameters: Sequence[torch.Tensor], gradients: Sequence[torch.Tensor]
+) -> Iterator[None]:
+    try:
+        for parameter, gradient in zip(parameters, gradients, strict=True):
+            parameter.grad = gradient
+        yield
+    finally:
+        for parameter in parameters:
+            parameter.grad = None
+
+
+def update_some(
+    optimizer: Optimizer,
+    group_index: int,
+    parameters: list[torch.Tensor],
+    gradients: list[torch.Tensor],
+) -> None:
+    """Run the optimizer's own step on these parameters of one group."""
+    groups = optimizer.param_groups
+    optimizer.param_groups = [{**groups[group_index], "params": parameters}]
+    try:
+        with with_gradients(parameters, gradients):
+            private.bare_step(optimizer)(optimizer)
+    finally:
+        optimizer.param_groups = groups

@@ -1,0 +1,75 @@
+"""The graph of a step, without training."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch.optim import Optimizer
+
+from remate import _core
+from remate.torch._compat import private
+from remate.torch._measure.probe import Prober
+from remate.torch._planning import (
+    build,
+    tensor_names,
+)
+from remate.torch._trace import dynamo
+from remate.torch._trace.objective import (
+    Loss,
+    call_forward,
+    check_arguments,
+    outline_step,
+    trace_step,
+)
+from remate.torch._trace.region import Region
+from remate.torch._trace.update import add_update
+
+
+class _Capturer:
+    class DoneError(Exception):
+        """Leaves the traced function before it has any effect."""
+
+    def __init__(self, model: torch.nn.Module, optimizer: Optimizer | None, probe: bool) -> None:
+        self.graph: _core.Graph | None = None
+        self._model, self._optimizer, self._probe = model, optimizer, probe
+
+    def run(self, region: Region, inputs: Sequence[torch.Tensor]) -> NoReturn:
+        trace = trace_step(region, inputs, self._optimizer)
+        if self._probe:
+            Prober().measure(trace, inputs)
+        outline = outline_step(self._model, trace, inputs)
+        if self._optimizer is None:
+            outline.results = [*trace.outputs, *trace.gradients.values()]
+        else:
+            add_update(outline, self._model, self._optimizer, None)
+        self.graph = build(outline, tensor_names(self._model)).graph
+        raise self.DoneError
+
+
+def capture(
+    model: torch.nn.Module,
+    loss: Loss,
+    *args: Any,
+    optimizer: Optimizer | None = None,
+    probe: bool = False,
+    **kwargs: Any,
+) -> _core.Graph:
+    """The graph of forward, loss and backward. The model and batch may be on the meta device.
+
+    With `optimizer` it includes the state and the update. Costs are estimated from shapes and
+    no op runs, unless `probe` asks to measure each distinct one.
+    """
+    check_arguments(model, loss)
+    if any(parameter.is_meta for parameter in model.parameters()):
+        args, kwargs = private.tree_map_only(
+            torch.Tensor, lambda tensor: tensor.to("meta"), (args, kwargs)
+        )
+    capturer = _Capturer(model, optimizer, probe)
+    with contextlib.suppress(capturer.DoneError):
+        call_forward(
+            dynamo.Intercepted(capturer.run, is_exact=False), model, loss, False, args, kwargs
+        )
+    if capturer.graph is None:
+        raise dynamo.never_ran()
+    return capturer.graph

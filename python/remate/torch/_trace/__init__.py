@@ -1,0 +1,1 @@
+"""Captures a step ahead of time, through Dynamo and fake tensors, and writes its plan as code."""

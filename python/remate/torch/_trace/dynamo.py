@@ -1,0 +1,112 @@
+"""Uses Dynamo to find a function's tensors and ops, and to notice when they change."""
+
+import contextlib
+import itertools
+import threading
+import types
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from remate._errors import UnsupportedError
+from remate.torch._compat import compiler
+from remate.torch._trace.region import NotOneGraphError, Region, merged, tensors_among
+
+RunRegion = Callable[[Region, Sequence[torch.Tensor]], Sequence[torch.Tensor]]
+
+_EXACT_CAPTURES = 2  # a batch and a smaller last one; tracing with symbols takes longer
+_MOST_SIZES = 512
+_serial = itertools.count()
+
+
+class _State(threading.local):
+    is_running = False
+
+
+state = _State()
+"""Lets a limited module inside a planned call know that it is already covered."""
+
+
+@contextlib.contextmanager
+def running() -> Iterator[None]:
+    was_running, state.is_running = state.is_running, True
+    try:
+        yield
+    finally:
+        state.is_running = was_running
+
+
+def _call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+class _Graph:
+    """What Dynamo calls for one capture."""
+
+    def __init__(self, module: torch.fx.GraphModule, run_region: RunRegion) -> None:
+        self._module = module
+        # Weak, because Dynamo's cache hides its references from the garbage collector.
+        self._run_region = weakref.WeakMethod(run_region)
+        self._regions: dict[tuple[Any, ...], Region] = {}
+
+    def run(self, *arguments: Any) -> list[Any]:
+        sizes = tuple(
+            (each.shape, each.stride()) if isinstance(each, torch.Tensor) else each
+            for each in arguments
+            if not isinstance(each, torch.nn.Parameter)
+        )
+        region = self._regions.pop(sizes, None) or Region.here(self._module, arguments)
+        self._regions[sizes] = region
+        if len(self._regions) > _MOST_SIZES:
+            del self._regions[next(iter(self._regions))]
+        results = self._run_region()(region, tensors_among(arguments))  # type: ignore[misc]
+        return merged(results, region.sizes_out)
+
+
+class Intercepted:
+    """Calls functions with their whole tensor computation handed to a method.
+
+    Dynamo checks on each call that shapes, modes and attributes are as they were traced, and
+    replays the function's side effects on Python objects.
+
+    A model may take another path, with other rounding, if it knows that it is being compiled. So
+    it is not told, unless it has no graph otherwise and the results do not matter.
+    """
+
+    def __init__(self, run_region: RunRegion, *, is_exact: bool = True) -> None:
+        self._is_exact, self._is_told = is_exact, False
+        method = weakref.WeakMethod(run_region)
+        graphs: list[_Graph] = []
+        self._graphs = graphs
+
+        def backend(module: torch.fx.GraphModule, _: Any) -> Callable[..., Any]:
+            graphs.append(_Graph(module, method()))  # type: ignore[arg-type]
+            return graphs[-1].run
+
+        # Dynamo caches by code object and tracks sizes by name, so each instance gets its own.
+        code = _call.__code__.replace(co_name=f"planned_{next(_serial)}")
+        entry = types.FunctionType(code, globals())
+        self._compiled = torch.compile(entry, backend=backend, fullgraph=True)
+
+    def __call__(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        try:
+            with (
+                running(),
+                compiler.dynamo_settings(any_size=len(self._graphs) >= _EXACT_CAPTURES),
+                contextlib.nullcontext() if self._is_told else compiler.unnoticed(),
+            ):
+                return self._compiled(function, args, kwargs)
+        except compiler.DYNAMO_ERRORS as error:
+            if self._is_exact or self._is_told:
+                raise NotOneGraphError(f"Dynamo says: {error}") from error
+        self._is_told = True
+        return self(function, args, kwargs)
+
+
+def never_ran() -> UnsupportedError:
+    return UnsupportedError(
+        "the call ran outside Remate's plan, because torch.compile is turned off: "
+        "unset TORCHDYNAMO_DISABLE and TORCH_COMPILE_DISABLE, and use the default compiler stance"
+    )

@@ -1,0 +1,76 @@
+"""A graph from Dynamo, for one set of sizes."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from remate._errors import UnsupportedError
+from remate.torch._compat import compiler
+
+
+class NotOneGraphError(UnsupportedError):
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"the forward pass is not one graph: {reason}")
+
+    def note(self) -> str:
+        cause = str(self).partition("\n")[0].rstrip(".")
+        return f"{cause}. So it runs eagerly, and each pass is planned as it comes."
+
+
+@dataclass(frozen=True, eq=False)
+class Region:
+    """Its inputs and outputs are the graph's tensors. The graph's sizes are constants here."""
+
+    module: torch.fx.GraphModule
+    autocast: tuple[tuple[str, torch.dtype, bool], ...]
+    sizes_in: dict[int, Any]
+    sizes_out: dict[int, Any] = field(default_factory=dict)
+    """Known once it has run or been traced."""
+
+    @staticmethod
+    def here(module: torch.fx.GraphModule, arguments: Sequence[Any]) -> "Region":
+        cached = torch.is_autocast_cache_enabled()
+        devices = [device for device in ("cpu", "cuda") if torch.is_autocast_enabled(device)]
+        autocast = tuple((each, torch.get_autocast_dtype(each), cached) for each in devices)
+        return Region(module, autocast, _others_among(arguments))
+
+    @functools.cached_property
+    def has_checkpoints(self) -> bool:
+        return any(map(compiler.is_checkpoint, self.module.graph.nodes))
+
+    def run(self, function: Callable[..., Any], inputs: Sequence[Any]) -> list[torch.Tensor]:
+        """`function` stands for the module."""
+        results = function(*merged(inputs, self.sizes_in))
+        self.sizes_out.update(_others_among(results))
+        return tensors_among(results)
+
+
+def tensors_among(items: Sequence[Any]) -> list[torch.Tensor]:
+    return [each for each in items if isinstance(each, torch.Tensor)]
+
+
+def _others_among(items: Sequence[Any]) -> dict[int, Any]:
+    return {at: each for at, each in enumerate(items) if not isinstance(each, torch.Tensor)}
+
+
+def merged(tensors: Sequence[Any], others: dict[int, Any]) -> list[Any]:
+    items = list(tensors)
+    for position, other in others.items():
+        items.insert(position, other)
+    return items
+
+
+@contextlib.contextmanager
+def under_autocast(state: Sequence[tuple[str, torch.dtype, bool]]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        stack.callback(torch.clear_autocast_cache)  # it would keep fake tensors
+        for device in ("cpu", "cuda"):
+            if torch.is_autocast_enabled(device):
+                stack.enter_context(torch.autocast(device, enabled=False))
+        for device, dtype, cached in state:
+            stack.enter_context(torch.autocast(device, dtype, cache_enabled=cached))
+        yield

@@ -1,0 +1,32 @@
+#include "aten/rules.hpp"
+
+#include <algorithm>
+
+namespace remate {
+
+const std::map<std::string, std::optional<int>>& aten_fillers() {
+  static const std::map<std::string, std::optional<int>> fillers{
+      {"empty_like", {}}, {"new_empty", {}}, {"new_empty_strided", {}},
+      {"zeros_like", 0},  {"new_zeros", 0},  {"ones_like", 1},
+      {"new_ones", 1}};
+  return fillers;
+}
+
+AtenRule aten_rule(std::string_view kind) {
+  const auto is_among = [kind](std::initializer_list<std::string_view> kinds) {
+    return std::ranges::find(kinds, kind) != kinds.end();
+  };
+  return {
+      .hides_statistics = is_among({"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm",
+                                    "batch_norm_update_stats", "batch_norm_gather_stats",
+                                    "batch_norm_gather_stats_with_counts"}),
+      .decides =
+          is_among({"topk", "sort", "argsort", "argmax", "argmin", "kthvalue", "multinomial"}),
+      .has_own_random_state = is_among({"_cudnn_rnn", "miopen_rnn", "_cudnn_init_dropout_state"}),
+      .hides_view = is_among({"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}),
+      .only_allocates = is_among({"empty", "empty_like", "empty_strided", "empty_permuted",
+                                  "new_empty", "new_empty_strided"}),
+  };
+}
+
+}  // namespace remate
