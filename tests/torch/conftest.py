@@ -32,5 +32,5 @@ def _ready_gpu():
             torch.use_deterministic_algorithms(True)
             layer = torch.nn.Linear(64, 64).cuda()
             layer(torch.ones(64, 64, device="cuda", requires_grad=True)).sum().backward()
-            patch.setattr("remate.torch._memory.devices._CUDA_LIBRARY_BYTES", 0)
+            patch.setattr("remate.torch._memory.devices._BLAS_THREADS", 0)
         yield

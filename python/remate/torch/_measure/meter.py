@@ -1,122 +1,205 @@
-"""Reads peak memory from PyTorch's allocators."""
+"""Reads peak memory from PyTorch's allocators.
 
-import contextlib
+An allocator keeps one record, so nested readings share it and cut it into pieces:
+
+    with meter.read() as outer:       # The first piece starts.
+        x = torch.empty(100)          # It peaks at 400 and ends at 400.
+        with meter.read() as inner:   # The second starts.
+            torch.empty(50)           # It peaks at 200 and ends at 0: inner is 200, outer 600.
+
+An interrupt can come between any two bytecodes. So a note is made before each change to PyTorch's
+state, and every step of closing a reading can be done twice.
+"""
+
+import _thread
+import functools
 import threading
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import TypeVar
+import weakref
+from collections.abc import Callable
+from typing import Generic, TypeVar
 
 import torch
 
-from remate import _core
 from remate._errors import UnsupportedError
 from remate._measurement import Measurement
-from remate.torch._compat import private, profiler
+from remate.torch._compat import profiler
+from remate.torch._measure.allocators import HostPiece, Piece, new_piece
+from remate.torch._memory import devices
 
 _Result = TypeVar("_Result")
 _LAUNCH_CYCLES = 1_000_000  # about half a millisecond, for the host to queue an op's kernels
 _LAUNCH_SECONDS = 5e-6  # no op is free, however short its kernel
 
 
-class _HostAllocator:
-    def start(self) -> None:
-        if profiler.profiler_is_on():
-            raise UnsupportedError("measure() needs PyTorch's profiler, which is in use")
-        profiler.start_profiler()
-
-    def stop(self) -> tuple[int, int]:
-        """The peak and the final level, above the level at the start."""
-        changes = profiler.stop_profiler()
-        return _core.replay_allocations(list(enumerate(changes))).peak_bytes, sum(changes)
-
-
-class _CudaAllocator:
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._level = 0
-
-    def start(self) -> None:
-        torch.cuda.reset_peak_memory_stats(self._device)
-        self._level = torch.cuda.memory_stats(self._device).get("requested_bytes.all.current", 0)
-
-    def stop(self) -> tuple[int, int]:
-        stats = torch.cuda.memory_stats(self._device)
-        peak, level = (stats.get(f"requested_bytes.all.{key}", 0) for key in ("peak", "current"))
-        return peak - self._level, level - self._level
-
-
-@dataclass(eq=False)
 class Reading:
-    peak_bytes: int = 0
-    level: int = 0
+    """Its figures are above the level at its start, and are complete once it is closed."""
+
+    def __init__(self) -> None:
+        self.peak_bytes = 0
+        self._latest: tuple[Piece | None, int] = None, 0
+        self._watch: object = None
+
+    @property
+    def level(self) -> int:
+        return self._latest[1]
+
+    def _add(self, piece: Piece, peak: int, change: int) -> None:
+        if self._latest[0] is not piece:
+            self.peak_bytes = max(self.peak_bytes, self.level + peak)
+            self._latest = piece, self.level + change
+
+
+class _Scope:
+    """A reading as the subject of a `with` statement."""
+
+    def __init__(self, meter: "Meter") -> None:
+        self._meter, self._reading = meter, Reading()
+
+    def __enter__(self) -> Reading:
+        self._meter._open(self._reading)
+        return self._reading
+
+    @property
+    def __exit__(self) -> Callable[..., None]:
+        """An interrupt can make Python skip `__exit__`, or stop it before its first line.
+
+        Only the interpreter's stack holds the function returned here, so it dies as the interrupt
+        leaves the statement, and that closes the reading. An ordinary exit drops the weak reference
+        first, because its callback would swallow an interrupt.
+        """
+        meter, reading = self._meter, self._reading
+        close = functools.partial(meter._close, reading)
+        reading._watch = weakref.ref(close, lambda _: meter._close(reading))
+        return close
 
 
 class Meter:
-    """An allocator keeps one record, so nested readings share it and cut it into pieces."""
+    """One thread's readings of one device."""
 
     def __init__(self, device: torch.device) -> None:
-        self._allocator = _CudaAllocator(device) if device.type == "cuda" else _HostAllocator()
-        self._open: list[Reading] = []
+        self._device = device
+        self._readings: list[Reading] = []
+        self._piece: Piece | None = None
+        self.is_cancelled = False
 
     @property
     def can_read_here(self) -> bool:
         """False if another profiler owns this thread's events, or if autograd does: when backward
         returns it puts back the profiler that it found."""
-        if isinstance(self._allocator, _CudaAllocator) or not profiler.profiler_is_on():
+        if self._device.type == "cuda" or not profiler.profiler_is_on():
             return True
-        return bool(self._open) and private.current_backward_number() is None
+        piece, place = self._piece, profiler.place_in_backward()
+        return isinstance(piece, HostPiece) and piece.place_in_backward == place
 
-    def _end_piece(self) -> None:
-        peak, change = self._allocator.stop()
-        for reading in self._open:
-            reading.peak_bytes = max(reading.peak_bytes, reading.level + peak)
-            reading.level += change
+    def read(self) -> _Scope:
+        """Use the result directly in a `with` statement."""
+        if self.is_cancelled:
+            raise KeyboardInterrupt
+        if not self.can_read_here:
+            raise UnsupportedError(
+                "measure() needs PyTorch's profiler, which is in use: call it outside the "
+                + ("backward pass that is being measured" if self._readings else "profiler")
+            )
+        return _Scope(self)
 
-    @contextlib.contextmanager
-    def read(self) -> Iterator[Reading]:
-        if self._open:
-            self._end_piece()
-        self._allocator.start()
-        self._open.append(Reading())
+    def include(self, reading: Reading) -> None:
+        """The profiler sees one thread, so it is told what another allocated."""
+        if isinstance(self._piece, HostPiece):
+            self._piece.include(reading.peak_bytes, reading.level)
+
+    def _finish_piece(self) -> None:
+        if self._piece is None:
+            return
         try:
-            yield self._open[-1]
+            peak, change = self._piece.finish()
+        except Exception:  # a second try would fail as well
+            self._piece = None
+            raise
+        for reading in self._readings:
+            reading._add(self._piece, peak, change)
+        self._piece = None
+
+    def _start_piece(self) -> None:
+        if self._readings:
+            self._piece = new_piece(self._device)
+            self._piece.start()
+
+    def _open(self, reading: Reading) -> None:
+        self._finish_piece()
+        self._readings.append(reading)
+        self._start_piece()
+
+    def _close(self, reading: Reading, *_: object) -> None:
+        try:
+            self._finish_piece()
         finally:
-            self._end_piece()
-            self._open.pop()
-            if self._open:
-                self._allocator.start()
+            if reading in self._readings:
+                self._readings.remove(reading)
+        self._start_piece()
+        reading._watch = None
 
 
 class _PerThread(threading.local):
     def __init__(self) -> None:
-        self.host_meter = Meter(torch.device("cpu"))
+        self.meters: dict[torch.device, Meter] = {}
 
 
 _per_thread = _PerThread()
-_cuda_meters: dict[torch.device, Meter] = {}
 
 
 def meter_for(device: torch.device) -> Meter:
-    if device.type != "cuda":
-        return _per_thread.host_meter
-    if device.index is None:
-        device = torch.device("cuda", torch.cuda.current_device())
-    return _cuda_meters.setdefault(device, Meter(device))
+    device = devices.with_index(device) if device.type == "cuda" else torch.device("cpu")
+    return _per_thread.meters.get(device) or _per_thread.meters.setdefault(device, Meter(device))
+
+
+class _Worker(Generic[_Result]):
+    """Makes one call on a new thread. It waits on bare locks, which no interrupt can break."""
+
+    def __init__(self, function: Callable[[], _Result]) -> None:
+        self._calls = [function]
+        self._settings = profiler.settings_of_this_thread()
+        self._meter = Meter(torch.device("cpu"))
+        self._reading = Reading()
+        self._results: list[_Result] = []
+        self._errors: list[BaseException] = []
+        self._busy, self._unfinished = threading.Lock(), threading.Lock()
+
+    def _work(self) -> None:
+        _per_thread.meters[torch.device("cpu")] = self._meter
+        with self._busy:
+            try:
+                with self._settings(), self._meter.read() as self._reading:
+                    self._results.append(self._calls.pop()())
+            except BaseException as error:
+                self._errors.append(error)
+        self._unfinished.release()
+
+    def call(self, waiting_meter: Meter) -> _Result:
+        self._unfinished.acquire()
+        try:
+            _thread.start_new_thread(self._work, ())
+            self._unfinished.acquire()
+        except BaseException:
+            # The call may change tensors and generators, so it must not outlive the interrupt.
+            self._meter.is_cancelled = True  # it stops at its next reading
+            with self._busy:
+                self._errors.clear()
+                raise
+        waiting_meter.include(self._reading)
+        if self._errors:
+            raise self._errors.pop()
+        return self._results.pop()
 
 
 def where_readable(device: torch.device, function: Callable[[], _Result]) -> _Result:
-    """Call it on a thread whose allocations a meter can read."""
-    if meter_for(device).can_read_here:
-        return function()
+    """Call it on a thread whose allocations a meter can read.
 
-    def below_autograd() -> _Result:
-        with private.below_autograd():
-            return function()
-
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(below_autograd).result()
+    Another thread gets this one's grad mode, autocast, CUDA device and stream, but not its Python
+    dispatch modes or saved-tensor hooks.
+    """
+    meter = meter_for(device)
+    return function() if meter.can_read_here else _Worker(function).call(meter)
 
 
 def synchronize(device: torch.device) -> None:

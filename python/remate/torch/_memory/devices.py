@@ -1,5 +1,7 @@
-"""The device that trains: its free memory and its random generator."""
+"""The device that trains: its free memory, its libraries' share and its random generator."""
 
+import os
+import re
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -11,8 +13,8 @@ from remate._errors import UnsupportedError
 from remate.torch._compat import distributed
 
 _BOOKKEEPING_BYTES = 32 * 1024  # generator states and scalars that Dynamo and the optimizer make
-# cuBLAS keeps a workspace of up to 32 MiB for each thread, and backward has a thread of its own.
-_CUDA_LIBRARY_BYTES = 68 * 2**20
+_BLAS_THREADS = 2  # each thread has its own workspaces, and backward has a thread of its own
+_KIB, _MIB = 2**10, 2**20
 
 
 def training_device(tensors: Iterable[torch.Tensor]) -> torch.device:
@@ -23,8 +25,50 @@ def training_device(tensors: Iterable[torch.Tensor]) -> torch.device:
     return devices.pop() if devices else torch.device("cpu")
 
 
+def with_index(device: torch.device) -> torch.device:
+    """A CUDA device with no index is the current one."""
+    if device.type == "cuda" and device.index is None:
+        return torch.device("cuda", torch.cuda.current_device())
+    return device
+
+
+def _default_blas_bytes(device: torch.device) -> int:
+    """With no GPU to ask, as for fake tensors, it is the largest of the defaults."""
+    gpu = torch.cuda.get_device_properties(device) if torch.cuda.is_available() else None
+    if torch.version.hip:
+        return (128 if gpu is None or gpu.gcnArchName.startswith(("gfx94", "gfx95")) else 32) * _MIB
+    return 32 * _MIB if gpu is None or gpu.major >= 9 else 8 * _MIB + 128 * _KIB
+
+
+def _library_variable(suffix: str, rocm_libraries: Iterable[str]) -> str:
+    """ROCm has its own names for cuBLAS's environment variables, and CUDA's name comes first."""
+    names = [f"{library}{suffix}" for library in ("CU", *rocm_libraries)]
+    known = names if torch.version.hip else names[:1]
+    return next((os.environ[name] for name in known if name in os.environ), "")
+
+
+def _workspace_bytes(device: torch.device) -> tuple[int, int]:
+    """The sizes of one workspace for BLAS and one for BLASLt."""
+    backend: Any = torch.backends.cuda
+    if hasattr(backend, "cublas_workspace_size") and torch.cuda.is_available():
+        with torch.cuda.device(device):
+            return backend.cublas_workspace_size(), backend.cublaslt_workspace_size()
+    # Older releases cannot be asked, so this follows their rules. Sizes are given in KiB.
+    pairs = re.findall(r":(\d+):(\d+)", _library_variable("BLAS_WORKSPACE_CONFIG", ["HIP", "ROC"]))
+    configured = sum(int(size) * int(count) for size, count in pairs) * _KIB
+    blas = configured if pairs else _default_blas_bytes(device)
+    if size := re.match(r"\s*\+?\d+", _library_variable("BLASLT_WORKSPACE_SIZE", ["HIP"])):
+        return blas, int(size[0]) * _KIB
+    return blas, (76 if torch.version.hip else 1) * _MIB
+
+
+def _library_bytes(device: torch.device) -> int:
+    """PyTorch does not say whether it keeps or shares these workspaces, so all of them count."""
+    return _BLAS_THREADS * sum(_workspace_bytes(device))
+
+
 def overhead_bytes(device: torch.device) -> int:
-    return _BOOKKEEPING_BYTES + (_CUDA_LIBRARY_BYTES if device.type == "cuda" else 0)
+    return _BOOKKEEPING_BYTES + (_library_bytes(device) if device.type == "cuda" else 0)
 
 
 def free_bytes(device: torch.device) -> int:
@@ -37,7 +81,7 @@ def free_bytes(device: torch.device) -> int:
 
 
 def kernel_setting(device: torch.device) -> str:
-    """What chooses an op's kernel, besides its arguments."""
+    """What chooses an op's kernel and how its memory is read, besides its arguments."""
     backends: Any = torch.backends  # its modules make their attributes as they load
     parts = [torch.__version__, torch.get_num_threads(), backends.mkldnn.enabled]
     parts += [torch.are_deterministic_algorithms_enabled(), backends.mkldnn.matmul.fp32_precision]
@@ -45,7 +89,8 @@ def kernel_setting(device: torch.device) -> str:
         cudnn = backends.cudnn
         parts += [torch.cuda.get_device_name(device), backends.cuda.matmul.fp32_precision]
         parts += [cudnn.version(), cudnn.enabled, cudnn.benchmark, cudnn.deterministic]
-        parts.append(cudnn.conv.fp32_precision)
+        parts += [cudnn.conv.fp32_precision, torch.cuda.get_allocator_backend()]
+        parts += [backends.cuda.preferred_blas_library(), _workspace_bytes(device)]
     return repr(parts)
 
 
@@ -53,7 +98,14 @@ def forked_random_state(device: torch.device) -> AbstractContextManager[None]:
     return torch.random.fork_rng([device] if device.type == "cuda" else [])
 
 
-def generator(device: torch.device) -> torch.Generator:
-    if device.type == "cuda":
-        return torch.cuda.default_generators[device.index]
-    return torch.default_generator
+def generator(device: torch.device | str) -> torch.Generator:
+    """The one that an op on `device` draws from by default. Meta draws nothing."""
+    device = torch.device(device)
+    if device.type in ("cpu", "meta"):
+        return torch.default_generator
+    if device.type != "cuda":
+        raise UnsupportedError(
+            f"Remate cannot rewind the generator of {device}: draw on the CPU or on a CUDA device"
+        )
+    torch.cuda.init()  # there are no generators until then
+    return torch.cuda.default_generators[with_index(device).index]
