@@ -57,7 +57,9 @@ class Step:
         self._planner = planner
         self._predictions = predictions
         self._max_grad_norm = max_grad_norm
-        self._intercepted = dynamo.Intercepted(self._run, is_exact=exact and not needs_one_graph)
+        self._intercepted = dynamo.Intercepted(
+            self._run, is_exact=exact and not needs_one_graph, is_strict=not needs_one_graph
+        )
         self._exact = exact
         self._variants: WeakKeyDictionary[Region, dict[Any, Planned]] = WeakKeyDictionary()
         self._eager: EagerEngine | None = None

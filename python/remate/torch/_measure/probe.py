@@ -1,19 +1,24 @@
 """Measures each distinct op alone: its time and its workspace."""
 
+import contextlib
 import functools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from remate._core import Phase
 from remate._probing import Probe, assume_probe, recall, remember
 from remate.torch._compat import private
 from remate.torch._layout import Layout
 from remate.torch._measure import meter
 from remate.torch._memory import devices
 from remate.torch._trace.nodes import Node, Trace, Value
+from remate.torch._trace.region import InexactError
+
+_DIVISIONS = ("div", "floor_divide", "fmod", "remainder")  # an integer divisor must not be zero
 
 
 def key_of(node: Node) -> str:
@@ -25,6 +30,18 @@ def key_of(node: Node) -> str:
 
 def _touched_bytes(node: Node) -> int:
     return sum(value.layout.bytes for value in (*node.inputs, *node.outputs))
+
+
+def lendable(
+    residents: Mapping[Value, torch.Tensor], nodes: Sequence[Node]
+) -> dict[Value, torch.Tensor]:
+    """Indices that the step changes, as by `clamp_`, may be out of range until it has done so."""
+    written = {value.storage for node in nodes for value in node.writes}
+    return {
+        value: tensor
+        for value, tensor in residents.items()
+        if tensor.is_floating_point() or value not in written
+    }
 
 
 def stand_in_arguments(node: Node, residents: Mapping[Value, torch.Tensor], filler: int) -> Any:
@@ -45,14 +62,29 @@ def stand_in_arguments(node: Node, residents: Mapping[Value, torch.Tensor], fill
         tensor = flat.as_strided(layout.shape, layout.strides)
         return tensor if value in changed else shared.setdefault(layout, tensor)
 
-    return private.tree_map_only(Value, make, (node.args, node.kwargs))
+    arguments = private.tree_map_only(Value, make, (node.args, node.kwargs))
+    return private.tree_map_only(torch.Generator, torch.Generator.clone_state, arguments)
+
+
+class _Output(NamedTuple):
+    """What a kernel really returns, which may differ from what its fake one does."""
+
+    size: int
+    dtype: str
+    strides: Sequence[int]
+    is_on_host: bool
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> "_Output":
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        return _Output(tensor.untyped_storage().nbytes(), dtype, tensor.stride(), tensor.is_cpu)
 
 
 @dataclass(frozen=True)
 class _Finding:
     probe: Probe
-    outputs: Sequence[tuple[int, torch.dtype | None]] = ()
-    """A kernel's real outputs can differ from its fake ones in size and type, or be missing."""
+    outputs: Sequence[_Output | None] = ()
+    """None stands for one that the kernel leaves undefined."""
 
 
 def _run(node: Node, arguments: Any, device: torch.device) -> _Finding:
@@ -64,38 +96,84 @@ def _run(node: Node, arguments: Any, device: torch.device) -> _Finding:
         call, reused_bytes = functools.partial(node.overwrite, spent), node.outputs[0].bytes
     result, seconds, peak = meter.run_alone(device, functools.partial(call, *args, **kwargs))
     results = [result] if node.positions is None else [result[at] for at in node.positions]
-    outputs = [
-        (0, None) if tensor is None else (tensor.untyped_storage().nbytes(), tensor.dtype)
-        for tensor in results[: len(node.outputs)]
-    ]
-    workspace = max(0, peak + reused_bytes - sum(size for size, _ in outputs))
+    outputs = [None if each is None else _Output.of(each) for each in results[: len(node.outputs)]]
+    workspace = max(0, peak + reused_bytes - sum(each.size for each in outputs if each))
     return _Finding(Probe(seconds, workspace), outputs)
 
 
+def _obstacle(node: Node, device: torch.device) -> str | None:
+    """Why the op must not run on made-up values."""
+    if getattr(node.call, "namespace", "aten") != "aten":
+        return "another library's op may have side effects"
+    if not node.is_known and device.type != "cpu":
+        # The CPU's kernels raise an exception. A GPU's trip an assertion that ends the context.
+        return "made-up values may be invalid for it"
+    if _touched_bytes(node) > devices.free_bytes(device):
+        return "it alone needs more memory than is free"
+    return None
+
+
+def _fillers(node: Node) -> tuple[int, ...]:
+    """Zero is a valid index, and one a valid divisor or weight."""
+    if not node.is_known:
+        return 0, 1
+    return (1,) if node.kind.rstrip("_") in _DIVISIONS else (0,)
+
+
 def _measure(node: Node, residents: Mapping[Value, torch.Tensor], device: torch.device) -> _Finding:
-    reason: object = "it alone needs more memory than is free"
-    if _touched_bytes(node) <= devices.free_bytes(device):
-        for filler in (0, 1):  # zero is a valid index, and one a valid divisor
-            try:
-                arguments = stand_in_arguments(node, residents, filler)
-                cold, warm = (_run(node, arguments, device) for _ in range(2))
-            except (RuntimeError, IndexError, ValueError) as error:
-                reason, arguments = str(error), None
-                continue
-            # On a GPU the first run may try out algorithms, with whatever memory is free.
-            runs = (warm,) if device.type == "cuda" else (cold, warm)
-            seconds = min(run.probe.seconds or 0 for run in runs)
-            workspace = max(run.probe.workspace for run in runs)
-            return _Finding(Probe(seconds, workspace), warm.outputs)
-    name = f"{node.kind} in {node.layer or 'the model'}"
-    return _Finding(assume_probe(name, _touched_bytes(node), reason))
+    reason = _obstacle(node, device)
+    for filler in () if reason else _fillers(node):
+        try:
+            arguments = stand_in_arguments(node, residents, filler)
+            cold, warm = (_run(node, arguments, device) for _ in range(2))
+        except (RuntimeError, IndexError, ValueError) as error:
+            reason, arguments = str(error), None
+            continue
+        # On a GPU the first run may try out algorithms, with whatever memory is free.
+        runs = (warm,) if device.type == "cuda" else (cold, warm)
+        seconds = min(run.probe.seconds or 0 for run in runs)
+        workspace = max(run.probe.workspace for run in runs)
+        return _Finding(Probe(seconds, workspace), warm.outputs)
+    return _Finding(assume_probe(_name_of(node), _touched_bytes(node), reason))
 
 
-def _apply(finding: _Finding, node: Node) -> None:
+def _name_of(node: Node) -> str:
+    return f"{node.kind} in {node.layer or 'the model'}"
+
+
+def _apply(finding: _Finding, node: Node) -> list[Value]:
+    """Corrects the node's outputs, and returns those whose strides or type were wrong."""
     node.probe = finding.probe
-    for value, (size, dtype) in zip(node.outputs, finding.outputs, strict=False):
-        value.bytes = size
-        value.layout = replace(value.layout, dtype=dtype or value.layout.dtype)
+    wrong = []
+    for value, real in zip(node.outputs, finding.outputs, strict=False):
+        value.bytes = real.size if real else 0
+        if real is None:
+            continue
+        fake = value.layout
+        # Attention on a GPU returns its Philox seed on the host, and its backward reads it there.
+        device = torch.device("cpu") if real.is_on_host else fake.device
+        value.layout = replace(fake, dtype=getattr(torch, real.dtype), device=device)
+        is_comparable = real.size and fake.bytes and len(real.strides) == len(fake.strides)
+        is_moved = is_comparable and not fake.steps_like(replace(fake, strides=(*real.strides,)))
+        if is_moved or value.layout.dtype != fake.dtype:
+            wrong.append(value)
+    return wrong
+
+
+def _check_unseen(wrong: Collection[Value], trace: Trace) -> None:
+    """Code that sees another layout makes other calls: `reshape` copies, or autograd casts.
+
+    Only what a kernel saves for its own backward kernel is seen by none, such as a norm's mean.
+    """
+    nodes = trace.forward + trace.backward
+    seen = {*trace.outputs, *trace.gradients.values()}
+    for node in nodes:
+        seen.update(node.outputs[:1] if node.phase == Phase.FORWARD else node.outputs)
+        if node.phase == Phase.FORWARD or "backward" not in node.kind:
+            seen.update(node.inputs)
+    for node in nodes:
+        if any(value in wrong and value in seen for value in node.outputs):
+            raise InexactError(f"{_name_of(node)} has another layout on fake tensors")
 
 
 def _complete(
@@ -104,31 +182,29 @@ def _complete(
     residents: Mapping[Value, torch.Tensor],
     device: torch.device,
     setting: str,
-) -> None:
+) -> list[Value]:
     """Give the nodes their probes: known ones, cached ones, or else new ones."""
     keys = list(map(key_of, nodes))
-    recalled = {} if findings.keys() >= set(keys) else recall(setting, keys)
+    recalled = {} if findings.keys() >= set(keys) else recall((setting, _Output._fields), keys)
     for key, (seconds, workspace, outputs) in recalled.items():
-        typed = [(size, dtype and getattr(torch, dtype)) for size, dtype in outputs]
+        typed = [each and _Output(*each) for each in outputs]
         findings.setdefault(key, _Finding(Probe(seconds, workspace), typed))
-    lasting, is_news = {}, False
-    with private.below_autograd(), devices.forked_random_state(device):
+    lasting, is_news, wrong = {}, False, []
+    drawn_on = {(node.outputs + node.writes)[0].layout.device for node in nodes if node.draws}
+    with private.below_autograd(), contextlib.ExitStack() as forks:
+        for each in drawn_on | {device}:
+            forks.enter_context(devices.forked_random_state(each))
         for node in nodes:
             key = key_of(node)  # anew, since an earlier finding may have corrected an input's type
             is_new = key not in findings
             finding = findings[key] = findings.get(key) or _measure(node, residents, device)
-            _apply(finding, node)
-            # The code of a custom op may have changed by the next run.
-            if finding.probe.seconds and getattr(node.call, "namespace", "aten") == "aten":
-                outputs = [(size, _name_of(dtype)) for size, dtype in finding.outputs]
-                lasting[key] = finding.probe.seconds, finding.probe.workspace, outputs
+            wrong += _apply(finding, node)
+            if finding.probe.seconds:
+                lasting[key] = finding.probe.seconds, finding.probe.workspace, finding.outputs
                 is_news |= is_new
     if is_news:
-        remember(setting, keys, lasting)
-
-
-def _name_of(dtype: torch.dtype | None) -> str | None:
-    return None if dtype is None else str(dtype).removeprefix("torch.")
+        remember((setting, _Output._fields), keys, lasting)
+    return wrong
 
 
 class Prober:
@@ -143,9 +219,11 @@ class Prober:
         if device.type == "meta":
             raise ValueError("ops cannot run on the meta device; use capture() to plan the model")
         nodes = trace.forward + trace.backward
-        residents = {**dict(zip(trace.inputs, inputs, strict=True)), **trace.constants}
+        residents = lendable(dict(zip(trace.inputs, inputs, strict=True)) | trace.constants, nodes)
         measured = [node for node in nodes if not node.is_view and (node.outputs or node.writes)]
         setting = devices.kernel_setting(device)
         findings = self._findings.setdefault(setting, {})
         complete = functools.partial(_complete, findings, measured, residents, device, setting)
-        meter.where_readable(device, complete)
+        wrong = meter.where_readable(device, complete)
+        if wrong and trace.is_strict:
+            _check_unseen(set(wrong), trace)

@@ -66,10 +66,9 @@ def capture(
             torch.Tensor, lambda tensor: tensor.to("meta"), (args, kwargs)
         )
     capturer = _Capturer(model, optimizer, probe)
+    intercepted = dynamo.Intercepted(capturer.run, is_exact=False, is_strict=False)
     with contextlib.suppress(capturer.DoneError):
-        call_forward(
-            dynamo.Intercepted(capturer.run, is_exact=False), model, loss, False, args, kwargs
-        )
+        call_forward(intercepted, model, loss, False, args, kwargs)
     if capturer.graph is None:
         raise dynamo.never_ran()
     return capturer.graph

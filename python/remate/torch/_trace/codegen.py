@@ -31,8 +31,7 @@ def _copy_storage(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def generator_of(node: Node) -> torch.Generator:
-    own: torch.Generator | None = node.kwargs.get("generator")
-    return own or devices.generator((node.outputs + node.writes)[0].layout.device)
+    return node.generator or devices.generator((node.outputs + node.writes)[0].layout.device)
 
 
 def _names(slots: Sequence[int]) -> str:

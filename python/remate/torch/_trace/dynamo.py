@@ -12,7 +12,7 @@ import torch
 
 from remate._errors import UnsupportedError
 from remate.torch._compat import compiler
-from remate.torch._trace.region import NotOneGraphError, Region, merged, tensors_among
+from remate.torch._trace.region import InexactError, NotOneGraphError, Region, merged, tensors_among
 
 RunRegion = Callable[[Region, Sequence[torch.Tensor]], Sequence[torch.Tensor]]
 
@@ -45,8 +45,10 @@ def _call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 class _Graph:
     """What Dynamo calls for one capture."""
 
-    def __init__(self, module: torch.fx.GraphModule, run_region: RunRegion) -> None:
-        self._module = module
+    def __init__(
+        self, module: torch.fx.GraphModule, run_region: RunRegion, is_strict: bool
+    ) -> None:
+        self._module, self._is_strict = module, is_strict
         # Weak, because Dynamo's cache hides its references from the garbage collector.
         self._run_region = weakref.WeakMethod(run_region)
         self._regions: dict[tuple[Any, ...], Region] = {}
@@ -57,7 +59,8 @@ class _Graph:
             for each in arguments
             if not isinstance(each, torch.nn.Parameter)
         )
-        region = self._regions.pop(sizes, None) or Region.here(self._module, arguments)
+        region = self._regions.pop(sizes, None)
+        region = region or Region.here(self._module, arguments, self._is_strict)
         self._regions[sizes] = region
         if len(self._regions) > _MOST_SIZES:
             del self._regions[next(iter(self._regions))]
@@ -72,36 +75,38 @@ class Intercepted:
     replays the function's side effects on Python objects.
 
     A model may take another path, with other rounding, if it knows that it is being compiled. So
-    it is not told, unless it has no graph otherwise and the results do not matter.
+    it is not told, unless it has no graph otherwise and `is_exact` is off.
+
+    With `is_strict`, a function whose trace might do anything other than eager mode raises
+    NotOneGraphError before it has had an effect. Only a tool that keeps no results turns that off.
     """
 
-    def __init__(self, run_region: RunRegion, *, is_exact: bool = True) -> None:
-        self._is_exact, self._is_told = is_exact, False
-        method = weakref.WeakMethod(run_region)
-        graphs: list[_Graph] = []
-        self._graphs = graphs
+    def __init__(
+        self, run_region: RunRegion, *, is_exact: bool = True, is_strict: bool = True
+    ) -> None:
+        self._is_exact = is_exact
+        settings = self._settings = compiler.Settings(is_strict)
+        method, captures = weakref.WeakMethod(run_region), itertools.count(1)
 
-        def backend(module: torch.fx.GraphModule, _: Any) -> Callable[..., Any]:
-            graphs.append(_Graph(module, method()))  # type: ignore[arg-type]
-            return graphs[-1].run
+        def backend(module: torch.fx.GraphModule) -> Callable[..., Any]:
+            settings.any_size = next(captures) >= _EXACT_CAPTURES
+            return _Graph(module, method(), is_strict).run  # type: ignore[arg-type]
 
         # Dynamo caches by code object and tracks sizes by name, so each instance gets its own.
         code = _call.__code__.replace(co_name=f"planned_{next(_serial)}")
         entry = types.FunctionType(code, globals())
-        self._compiled = torch.compile(entry, backend=backend, fullgraph=True)
+        self._compiled = compiler.compile_whole(entry, backend, settings)
 
     def __call__(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         try:
-            with (
-                running(),
-                compiler.dynamo_settings(any_size=len(self._graphs) >= _EXACT_CAPTURES),
-                contextlib.nullcontext() if self._is_told else compiler.unnoticed(),
-            ):
+            with running():
                 return self._compiled(function, args, kwargs)
+        except compiler.UnfaithfulError as error:
+            raise InexactError(str(error)) from None
         except compiler.DYNAMO_ERRORS as error:
-            if self._is_exact or self._is_told:
+            if self._is_exact or self._settings.is_told:
                 raise NotOneGraphError(f"Dynamo says: {error}") from error
-        self._is_told = True
+        self._settings.is_told = True
         return self(function, args, kwargs)
 
 

@@ -50,6 +50,10 @@ class Node:
     """Running statistics that only its first run advances."""
     effect: Effect = Effect.NONE
     draws: bool = False
+    generator: torch.Generator | None = None
+    """The caller's own, which it draws from in place of its device's."""
+    is_known: bool = True
+    """It comes from a call that is known to be exact, so zeros are valid inputs to it."""
     phase: Phase = Phase.FORWARD
     layer: str = ""
     yields: bool = False
@@ -84,3 +88,5 @@ class Trace:
     gradients: dict[int, Value]
     """By input, in the order in which they are ready."""
     could_split_loss: bool = False
+    is_strict: bool = False
+    """It must make eager mode's very calls."""

@@ -26,7 +26,9 @@ class Recorder(private.TorchDispatchMode):
         self.phase = Phase.FORWARD
         self.layer = ""
         self.is_paused = False
-        self.layer_of_backward: dict[int | None, str] = {}
+        self.is_known = True
+        self.origin_of_backward: dict[int | None, tuple[str, bool]] = {}
+        """The layer, and whether the call is known, by the number of autograd's node."""
         self._values: dict[tuple[Any, ...], Value] = {}
         self._alive: list[Any] = []  # so that no storage's address is used twice
 
@@ -52,11 +54,12 @@ class Recorder(private.TorchDispatchMode):
         kind = _ops.kind_of(op)
         if _ops.is_collective(op):
             raise UnsupportedError(f"Remate does not plan the collective {op}")
-        layer = self.layer
+        layer, is_known = self.layer, self.is_known
         if self.phase == Phase.BACKWARD:
-            layer = self.layer_of_backward.get(private.current_backward_number(), "")
+            number = private.current_backward_number()
+            layer, is_known = self.origin_of_backward.get(number, ("", True))
         listed, named = private.tree_map_only(torch.Tensor, self.value_of, (args, kwargs))
-        node = Node(kind, op, listed, named, phase=self.phase, layer=layer)
+        node = Node(kind, op, listed, named, phase=self.phase, layer=layer, is_known=is_known)
         sources = {
             private.storage_id(tensor): self.value_of(tensor)
             for tensor in private.tensors_in((args, kwargs))
@@ -97,8 +100,9 @@ class Recorder(private.TorchDispatchMode):
     def _find_effects(node: Node, op: Any) -> None:
         effects = _ops.effects_of(op, node.args, node.kwargs)
         node.writes, node.statistics = effects.writes, effects.statistics
-        node.draws = effects.draws
-        if _ops.rule_of(op).decides:
+        node.draws, node.generator = effects.draws, effects.generator
+        # Nothing says what another library's op does besides making its outputs.
+        if _ops.rule_of(op).decides or effects.has_own_random_state or op.namespace != "aten":
             node.effect = Effect.ORDERED
         elif effects.draws:
             node.effect = Effect.RANDOM

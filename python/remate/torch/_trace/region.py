@@ -13,12 +13,18 @@ from remate.torch._compat import compiler
 
 
 class NotOneGraphError(UnsupportedError):
+    _FAULT = "the forward pass is not one graph"
+
     def __init__(self, reason: str) -> None:
-        super().__init__(f"the forward pass is not one graph: {reason}")
+        super().__init__(f"{self._FAULT}: {reason}")
 
     def note(self) -> str:
         cause = str(self).partition("\n")[0].rstrip(".")
         return f"{cause}. So it runs eagerly, and each pass is planned as it comes."
+
+
+class InexactError(NotOneGraphError):
+    _FAULT = "a trace of the forward pass might differ from eager PyTorch"
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,16 +33,18 @@ class Region:
 
     module: torch.fx.GraphModule
     autocast: tuple[tuple[str, torch.dtype, bool], ...]
+    is_strict: bool
+    """Its results are kept, so its trace must make eager mode's very calls."""
     sizes_in: dict[int, Any]
     sizes_out: dict[int, Any] = field(default_factory=dict)
     """Known once it has run or been traced."""
 
     @staticmethod
-    def here(module: torch.fx.GraphModule, arguments: Sequence[Any]) -> "Region":
+    def here(module: torch.fx.GraphModule, arguments: Sequence[Any], is_strict: bool) -> "Region":
         cached = torch.is_autocast_cache_enabled()
         devices = [device for device in ("cpu", "cuda") if torch.is_autocast_enabled(device)]
         autocast = tuple((each, torch.get_autocast_dtype(each), cached) for each in devices)
-        return Region(module, autocast, _others_among(arguments))
+        return Region(module, autocast, is_strict, _others_among(arguments))
 
     @functools.cached_property
     def has_checkpoints(self) -> bool:

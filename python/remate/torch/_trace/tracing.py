@@ -11,10 +11,11 @@ from remate.torch._compat import compiler, private
 from remate.torch._layout import Layout
 from remate.torch._trace.aliasing import check_written_inputs, own_gradients, settle_statistics
 from remate.torch._trace.channels_last import ChannelsLast
+from remate.torch._trace.known_calls import doubt_about
 from remate.torch._trace.nodes import Trace, Value
 from remate.torch._trace.overwriting import offer_overwrites
 from remate.torch._trace.recorder import Recorder
-from remate.torch._trace.region import NotOneGraphError, Region, under_autocast
+from remate.torch._trace.region import InexactError, NotOneGraphError, Region, under_autocast
 from remate.torch._trace.rewrites import fuse_losses, narrow_masks
 from remate.torch._trace.splitting import find_heads
 
@@ -39,13 +40,14 @@ class _Interpreter(torch.fx.Interpreter):
         self,
         module: torch.fx.GraphModule,
         recorder: Recorder,
+        is_strict: bool,
         exact: bool = True,
         channels_last: bool = False,
     ) -> None:
         super().__init__(module)
         self.extra_traceback = False
         self.loss: torch.Tensor | None = None
-        self._recorder = recorder
+        self._recorder, self._is_strict = recorder, is_strict
         self.heads = find_heads(module.graph)
         self._split = {} if exact else self.heads
         self._unused = {node for head in self._split.values() for node in head.nodes}
@@ -55,18 +57,28 @@ class _Interpreter(torch.fx.Interpreter):
     def run_node(self, node: torch.fx.Node) -> Any:
         if compiler.is_checkpoint(node):
             (body, *arguments), _ = self.fetch_args_kwargs_from_env(node)
-            return _Interpreter(body, self._recorder).run(*arguments)
+            return _Interpreter(body, self._recorder, self._is_strict).run(*arguments)
         paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
         self._recorder.layer = _layer_name(paths[-1]) if paths else ""
         if self._has_loss and not any(path.startswith(_MODEL_PATH) for path in paths):
             self._recorder.layer = "loss"
+        self._vet(node)
         first = private.next_backward_number()
         result = self._run_or_split(node)
+        origin = self._recorder.layer, self._recorder.is_known
         for number in range(first, private.next_backward_number()):
-            self._recorder.layer_of_backward[number] = self._recorder.layer
+            self._recorder.origin_of_backward[number] = origin
         if node.target is mark_loss:
             self.loss = result
         return result
+
+    def _vet(self, node: torch.fx.Node) -> None:
+        doubt = None
+        if node.op.startswith("call") and node.target is not mark_loss:
+            doubt = doubt_about(node.target, *self.fetch_args_kwargs_from_env(node))
+        if doubt and self._is_strict:
+            raise InexactError(f"{self._recorder.layer or 'the model'} calls {doubt}")
+        self._recorder.is_known = doubt is None
 
     def _run_or_split(self, node: torch.fx.Node) -> Any:
         if node in self._split:
@@ -88,6 +100,7 @@ class _Interpreter(torch.fx.Interpreter):
 
 def _layer_name(path: str) -> str:
     """From Dynamo's "L['model'].blocks.0" to "blocks.0"."""
+    path = path.replace(".__dict__['_modules']", "._modules")
     name = path.replace("._modules['", ".").replace("']", "").partition(".")[2]
     return name.removeprefix("__self__.")
 
@@ -116,6 +129,7 @@ def trace_region(
             raise NotOneGraphError(f"it takes a {type(tensor).__name__}, not a dense tensor")
     try:
         with (
+            compiler.compile_lock,  # a dispatch mode saves and restores flags that threads share
             private.FakeTensorMode(allow_non_fake_inputs=True),
             torch.enable_grad(),
             torch.autograd.set_multithreading_enabled(False),
@@ -129,6 +143,8 @@ def trace_region(
         settle_statistics(trace)
         check_written_inputs(trace, inputs)
         offer_overwrites(trace)
+    except NotOneGraphError:
+        raise
     except UnsupportedError as error:
         raise NotOneGraphError(str(error)) from error
     except RuntimeError as error:
@@ -147,7 +163,7 @@ def _record(
 ) -> Trace:
     recorder = Recorder()
     inputs = [recorder.add(fake) for fake in fakes]
-    interpreter = _Interpreter(region.module, recorder, exact, channels_last)
+    interpreter = _Interpreter(region.module, recorder, region.is_strict, exact, channels_last)
     with under_autocast(region.autocast), recorder:
         outputs = region.run(interpreter.run, fakes)
     forward, recorder.nodes = recorder.nodes, []
@@ -185,4 +201,5 @@ def _record(
         tangents=tangents,
         gradients=gradients,
         could_split_loss=exact and bool(interpreter.heads),
+        is_strict=region.is_strict,
     )
