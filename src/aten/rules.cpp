@@ -26,6 +26,13 @@ AtenRule aten_rule(std::string_view kind) {
       .hides_view = is_among({"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}),
       .only_allocates = is_among({"empty", "empty_like", "empty_strided", "empty_permuted",
                                   "new_empty", "new_empty_strided"}),
+      // Pivots count from one.
+      .rejects_zeros =
+          is_among({"multinomial", "_standard_gamma", "_sample_dirichlet", "_assert_async",
+                    "linalg_lu_solve", "lu_unpack", "linalg_ldl_solve"}),
+      .hidden_write = is_among({"_cudnn_rnn", "miopen_rnn"})                     ? "dropout_state"
+                      : is_among({"_cudnn_rnn_backward", "miopen_rnn_backward"}) ? "reserve"
+                                                                                 : "",
   };
 }
 

@@ -24,6 +24,11 @@ struct AtenRule {
   bool hides_view = false;
   // Its output is memory that nothing has written yet.
   bool only_allocates = false;
+  // Zeros are outside its domain, and on CUDA a failed check ends the context, so it is probed on
+  // ones.
+  bool rejects_zeros = false;
+  // The argument that it writes to although its schema does not say so, or nothing.
+  std::string_view hidden_write;
 };
 
 // `kind` is the op's name without its namespace and overload, such as "add".

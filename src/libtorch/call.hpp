@@ -9,6 +9,8 @@
 #include <string>
 #include <vector>
 
+#include "aten/rules.hpp"
+
 namespace remate::libtorch {
 
 using Tensors = std::vector<at::Tensor>;
@@ -30,8 +32,18 @@ class Call {
   std::string kind() const;                                        // "add"
   bool has_tag(at::Tag tag) const { return op_.hasTag(tag); }
   bool only_views() const;
-  bool draws() const;
-  at::Generator generator(at::Device device) const;
+  // It is not one of ATen's, so nothing vouches for its schema and tags.
+  bool is_foreign() const { return !name().starts_with("aten::"); }
+  std::string aten_kind() const { return is_foreign() ? "" : kind(); }
+  AtenRule rule() const { return aten_rule(aten_kind()); }
+  bool runs_once() const;
+
+  // A foreign op is taken to draw, since it may do so only on some values.
+  bool may_draw() const;
+  // The devices whose default generators it can reach, each with its index.
+  std::vector<at::Device> devices(const Tensors& inputs, at::Device step_device) const;
+  // Those default generators, and any that it is passed.
+  std::vector<at::Generator> generators(const Tensors& inputs, at::Device step_device) const;
 
   // Places among the inputs.
   const std::vector<std::size_t>& writes() const { return writes_; }
@@ -45,6 +57,7 @@ class Call {
 
   c10::OperatorHandle op_;
   torch::jit::Stack arguments_;  // their tensors are placeholders
+  bool grad_mode_;               // the CPU's LSTM returns its workspace only if this is on
   std::vector<std::size_t> writes_;
   std::vector<std::size_t> statistics_;  // running ones, whose update the schema hides
 };

@@ -3,6 +3,7 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/ops/empty_strided.h>
 
+#include "libtorch/pointers.hpp"
 #include "remate/libtorch.hpp"
 
 namespace remate::libtorch {
@@ -47,9 +48,15 @@ at::Tensor Layout::ghost(Bytes storage_bytes) const {
   const c10::Storage storage(c10::Storage::use_byte_size_t(), storage_bytes,
                              at::DataPtr(nullptr, device));
   at::Tensor tensor = on(storage);
-  storage.unsafeGetStorageImpl()->release_data_and_set_meta_custom_data_ptr_error_msg_(
-      "data_ptr() reads a tensor's values, and it has none while Remate captures the step");
+  seal(storage);
   return tensor;
+}
+
+at::Tensor copy_storage(const at::Tensor& tensor) {
+  const auto bytes = static_cast<Bytes>(tensor.storage().nbytes());
+  const Layout whole{
+      .shape = {bytes}, .strides = {1}, .dtype = at::kByte, .device = tensor.device()};
+  return Layout::of(tensor).on(whole.on(tensor.storage()).clone().storage());
 }
 
 }  // namespace remate::libtorch

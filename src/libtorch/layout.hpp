@@ -33,4 +33,7 @@ struct Layout {
   at::Tensor ghost(Bytes storage_bytes) const;
 };
 
+// Views are rebuilt on the copy, so it keeps the strides and any gaps.
+at::Tensor copy_storage(const at::Tensor& tensor);
+
 }  // namespace remate::libtorch

@@ -1,4 +1,5 @@
-// Runs each distinct op alone, on zeros. That gives its time, its workspace and its outputs' sizes.
+// Runs each distinct op alone, on made-up inputs. That gives its time, its workspace and its
+// outputs' sizes, and shows what a foreign op does that its schema leaves out.
 #pragma once
 
 #include <map>
@@ -15,12 +16,15 @@ struct Finding {
     Layout layout;
     Bytes storage_bytes = 0;
     std::optional<std::size_t> input;  // the one that it is, if the op works in place
+    std::optional<std::size_t> twin;   // the earlier output whose storage it shares
   };
 
   torch::jit::Stack results;  // their tensors have no data
   std::vector<Output> outputs;
   double seconds = 0;
   Bytes workspace = 0;
+  std::vector<std::size_t> writes;  // places among the inputs, whether declared or observed
+  bool is_repeatable = true;        // two runs of a foreign op gave the same bytes
 };
 
 class Prober {

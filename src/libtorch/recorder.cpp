@@ -6,7 +6,7 @@
 
 #include <algorithm>
 
-#include "aten/rules.hpp"
+#include "libtorch/pointers.hpp"
 #include "remate/libtorch.hpp"
 
 namespace remate::libtorch {
@@ -50,30 +50,6 @@ at::Tensor view_like(const at::Tensor& base, const Layout& layout, const Layout&
   return layout.on(base.storage(), (base.storage_offset() - root.offset) * item_bytes);
 }
 
-std::optional<Action> as_filler(const std::string& kind, const Layout& layout) {
-  const auto found = aten_fillers().find(kind);
-  if (found == aten_fillers().end()) return std::nullopt;
-  return Action{[layout, filler = found->second](Tensors&, bool) -> Tensors {
-    return {filler ? layout.empty().fill_(*filler) : layout.empty()};
-  }};
-}
-
-Action as_action(const Call& call, const Finding& finding) {
-  std::vector<std::size_t> fresh;
-  for (std::size_t at = 0; at < finding.outputs.size(); ++at) {
-    if (!finding.outputs[at].input) fresh.push_back(at);
-  }
-  return {[call, fresh](Tensors& inputs, bool is_repeat) {
-    for (const std::size_t at : call.statistics()) {
-      if (is_repeat) inputs[at] = inputs[at].clone();
-    }
-    const Tensors results = tensors_in(call(inputs));
-    Tensors outputs;
-    for (const std::size_t at : fresh) outputs.push_back(results.at(at));
-    return outputs;
-  }};
-}
-
 void refuse_if_data_matters(const Call& call, const Tensors& inputs) {
   if (call.has_tag(at::Tag::data_dependent_output)) {
     const std::string hint = call.kind() == "_local_scalar_dense" ? " (that is, item())" : "";
@@ -82,17 +58,38 @@ void refuse_if_data_matters(const Call& call, const Tensors& inputs) {
                            "step: move that out of the model and the loss");
   }
   const auto is_mask = [](const at::Tensor& input) { return input.scalar_type() == at::kBool; };
-  const bool is_sized_by_data = call.kind() != "index" || std::ranges::any_of(inputs, is_mask);
+  const bool is_sized_by_data = call.aten_kind() != "index" || std::ranges::any_of(inputs, is_mask);
   if (call.has_tag(at::Tag::dynamic_output_shape) && is_sized_by_data) {
     throw UnsupportedError("the size of the output of " + call.name() + " depends on data");
   }
-  if (call.kind().starts_with("resize") || call.kind() == "set_" ||
+  if (call.aten_kind().starts_with("resize") || call.aten_kind() == "set_" ||
       call.name().find("c10d") != std::string::npos) {
     throw UnsupportedError("Remate cannot plan " + call.name());
   }
 }
 
+// A plan reads a constant on every step, long after the code that made it has returned.
+void refuse_if_short_lived(const at::Tensor& constant) {
+  const c10::Storage& storage = constant.storage();
+  if (is_sealed(storage)) {
+    throw UnsupportedError(
+        "the step uses a tensor that it kept from an earlier capture, which has no values: make "
+        "it before the first step, and change it only in place");
+  }
+  if (storage.nbytes() > 0 && storage.data_ptr().get_context() == nullptr) {
+    throw UnsupportedError(
+        "the step uses a tensor from from_blob(), whose memory may be gone when the plan runs: "
+        "pass it in the batch, or make it before the step and register it as a buffer");
+  }
+}
+
 }  // namespace
+
+Recorder::~Recorder() {
+  for (const auto& [storage, root] : roots_) {
+    if (root.is_sealed) unseal(root.real.storage());
+  }
+}
 
 Recorder::Root& Recorder::add_root(const at::Tensor& tensor, ValueId value) {
   Root root{tensor.storage().getWeakStorageImpl(), value, Layout::of(tensor)};
@@ -108,24 +105,40 @@ at::Tensor Recorder::add_batch(const at::Tensor& tensor) {
   return ghost;
 }
 
-void Recorder::add_weight(const std::string& name, const at::Tensor& tensor) {
-  if (!tensor.defined() || roots_.contains(storage_of(tensor))) return;
+Recorder::Root& Recorder::add_resident(const std::string& name, const at::Tensor& tensor) {
   const auto bytes = static_cast<Bytes>(tensor.storage().nbytes());
   Root& root =
       add_root(tensor, trace_.add_resident(name, record_of(Layout::of(tensor), bytes), tensor));
   root.real = tensor;
   root.layer = name.substr(0, name.find('.') == std::string::npos ? 0 : name.rfind('.'));
+  return root;
+}
+
+void Recorder::add_weight(const std::string& name, const at::Tensor& tensor) {
+  if (!tensor.defined() || roots_.contains(storage_of(tensor))) return;
+  add_resident(name, tensor).seal_real();
+}
+
+void Recorder::Root::seal_real() {
+  if (!real.defined() || libtorch::is_sealed(real.storage())) return;
+  seal(real.storage());
+  is_sealed = true;
 }
 
 Recorder::Root& Recorder::root_of(const at::Tensor& tensor) {
   Layout::of(tensor);  // only a dense one has a storage
-  add_weight("constant", tensor);
-  return roots_.at(storage_of(tensor));
+  if (const auto known = roots_.find(storage_of(tensor)); known != roots_.end())
+    return known->second;
+  refuse_if_short_lived(tensor);
+  return add_resident("constant", tensor);
 }
 
-at::Tensor Recorder::real_for(const at::Tensor& tensor) {
+at::Tensor Recorder::real_for(const Call& call, const at::Tensor& tensor) {
   const Root& root = root_of(tensor);
-  if (!root.real.defined()) return {};
+  // What it held before the step wrote to it need not be a valid index or probability.
+  const bool is_checked =
+      !tensor.is_floating_point() || call.may_draw() || call.rule().rejects_zeros;
+  if (!root.real.defined() || (root.is_written && is_checked)) return {};
   const Layout layout = Layout::of(tensor);
   return layout == root.layout ? root.real : view_like(root.real, layout, root.layout);
 }
@@ -165,7 +178,7 @@ ValueId Recorder::own_gradient(const at::Tensor& gradient, const at::Tensor& wei
   return trace_.add_node(record, {copy}).front();
 }
 
-NodeRecord Recorder::describe(const Call& call, const Tensors& inputs) {
+NodeRecord Recorder::describe(const Call& call, const Tensors& inputs, const Finding& finding) {
   NodeRecord record{.kind = call.kind(), .phase = phase_};
   for (std::size_t at = 0; at < inputs.size(); ++at) {
     record.inputs.push_back(value_of(inputs[at]));
@@ -179,8 +192,15 @@ NodeRecord Recorder::describe(const Call& call, const Tensors& inputs) {
     root.is_read = root.is_read || !ignores_statistics;
   }
   record.layer = layer_;
-  for (const std::size_t at : call.writes()) record.writes.push_back(record.inputs[at]);
-  if (call.draws()) record.effect = Effect::random;
+  record.workspace = finding.workspace;
+  for (const std::size_t at : finding.writes) {
+    record.writes.push_back(record.inputs[at]);
+    Root& root = root_of(inputs[at]);
+    root.is_written = true;
+    if (root.real.defined() && root.real.is_alias_of(inputs[at])) root.seal_real();
+  }
+  if (call.may_draw()) record.effect = Effect::random;
+  if (call.runs_once() || !finding.is_repeatable) record.effect = Effect::ordered;
 
   // A norm may repeat, on copies of its statistics, if nothing else depends on them.
   const auto is_shared = [&](std::size_t at) {
@@ -202,33 +222,38 @@ NodeRecord Recorder::describe(const Call& call, const Tensors& inputs) {
   return record;
 }
 
-torch::jit::Stack Recorder::add_call(const Call& call, const Tensors& inputs) {
+const Finding& Recorder::probe(const Call& call, const Tensors& inputs) {
   Tensors real;
-  for (const at::Tensor& input : inputs) real.push_back(real_for(input));
-  const Finding& finding = prober_.find(call, inputs, real, device_);
+  for (const at::Tensor& input : inputs) real.push_back(real_for(call, input));
+  const Unsealed readable(real);
+  return prober_.find(call, inputs, real, device_);
+}
 
-  NodeRecord record = describe(call, inputs);
+torch::jit::Stack Recorder::add_call(const Call& call, const Tensors& inputs) {
+  const Finding& finding = probe(call, inputs);
+  NodeRecord record = describe(call, inputs, finding);
   record.seconds = finding.seconds;
-  record.workspace += finding.workspace;
   Tensors results;
   Tensors fresh;
-  for (const auto& [layout, storage_bytes, input] : finding.outputs) {
+  for (const auto& [layout, storage_bytes, input, twin] : finding.outputs) {
     if (input && layout.shape != inputs[*input].sizes()) {
       throw UnsupportedError(call.name() + " resizes the tensor that it writes to");
     }
-    results.push_back(input ? inputs[*input] : layout.ghost(storage_bytes));
-    if (input) continue;
-    fresh.push_back(results.back());
+    if (input || twin) {
+      results.push_back(input ? inputs[*input] : layout.on(results[*twin].storage()));
+      continue;
+    }
+    results.push_back(fresh.emplace_back(layout.ghost(storage_bytes)));
     record.outputs.push_back(record_of(layout, storage_bytes));
   }
   if (finding.results.empty() && record.writes.empty()) record.effect = Effect::ordered;  // a check
 
   Action action = as_action(call, finding);
-  if (auto filler = fresh.empty() ? std::nullopt : as_filler(call.kind(), Layout::of(fresh[0]))) {
+  if (auto filler = fresh.empty() ? std::nullopt : as_filler(call, Layout::of(fresh[0]))) {
     action = std::move(*filler);
     record.inputs.clear();
   }
-  if (call.draws()) action.generator = call.generator(device_);
+  action.generators = call.generators(inputs, device_);
   const std::vector<ValueId> values = trace_.add_node(std::move(record), std::move(action));
   for (std::size_t at = 0; at < fresh.size(); ++at) add_root(fresh[at], values[at]);
   return with_tensors(finding.results, results);
@@ -239,9 +264,8 @@ bool Recorder::add_comparison(const Call& call, const Tensors& inputs) {
   if (inputs[0].sizes() != inputs[1].sizes()) return false;
   if (inputs[0].is_alias_of(inputs[1]) && Layout::of(inputs[0]) == Layout::of(inputs[1]))
     return true;
-  NodeRecord record = describe(call, inputs);
+  NodeRecord record = describe(call, inputs, {.workspace = inputs[0].numel()});
   record.effect = Effect::ordered;
-  record.workspace = inputs[0].numel();
   const auto check = [call](Tensors& given, bool) -> Tensors {
     if (!call(given).front().toBool()) return {};
     throw UnsupportedError(

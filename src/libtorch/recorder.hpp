@@ -16,9 +16,13 @@ class Recorder {
  public:
   Recorder(Trace& trace, Prober& prober, at::Device device)
       : trace_(trace), prober_(prober), device_(device) {}
+  Recorder(const Recorder&) = delete;
+  Recorder& operator=(const Recorder&) = delete;
+  ~Recorder();
 
   // Returns the ghost that stands for it. The batch is added before any weight.
   at::Tensor add_batch(const at::Tensor& tensor);
+  // The weight's data pointer throws while the recorder lives, since a plan would miss its use.
   void add_weight(const std::string& name, const at::Tensor& tensor);
 
   // Every op that the function calls on this thread is recorded instead of run.
@@ -41,13 +45,19 @@ class Recorder {
     std::string layer;
     bool is_gradient = false;
     bool is_read = false;  // by anything but a BatchNorm, as its running statistic
+    bool is_written = false;
+    bool is_sealed = false;  // by this recorder
     std::optional<NodeId> last_advance;
+
+    void seal_real();
   };
 
   Root& add_root(const at::Tensor& tensor, ValueId value);
+  Root& add_resident(const std::string& name, const at::Tensor& tensor);
   Root& root_of(const at::Tensor& tensor);
-  at::Tensor real_for(const at::Tensor& tensor);
-  NodeRecord describe(const Call& call, const Tensors& inputs);
+  at::Tensor real_for(const Call& call, const at::Tensor& tensor);
+  const Finding& probe(const Call& call, const Tensors& inputs);
+  NodeRecord describe(const Call& call, const Tensors& inputs, const Finding& finding);
   torch::jit::Stack add_call(const Call& call, const Tensors& inputs);
   bool add_comparison(const Call& call, const Tensors& inputs);
 

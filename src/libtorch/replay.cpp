@@ -7,17 +7,6 @@
 #include "libtorch/layout.hpp"
 
 namespace remate::libtorch {
-namespace {
-
-// Views are rebuilt on the copy, so it keeps the strides and any gaps.
-at::Tensor copy_storage(const at::Tensor& tensor) {
-  const auto bytes = static_cast<Bytes>(tensor.storage().nbytes());
-  const Layout whole{
-      .shape = {bytes}, .strides = {1}, .dtype = at::kByte, .device = tensor.device()};
-  return Layout::of(tensor).on(whole.on(tensor.storage()).clone().storage());
-}
-
-}  // namespace
 
 Replay::Replay(Program program, Trace trace)
     : program_(std::move(program)),
@@ -36,10 +25,9 @@ void Replay::perform(const Instruction& instruction, Slots& slots) const {
   } else if (kind == Kind::copy) {
     slots.tensors[outputs[0]] = copy_storage(slots.tensors[inputs[0]]);
   } else if (kind == Kind::save_random) {
-    slots.states[outputs[0]] = actions_[node].generator->clone();
+    slots.states.emplace(outputs[0], RandomState(actions_[node].generators));
   } else if (kind == Kind::restore_random) {
-    at::Generator generator = *actions_[node].generator;
-    generator.set_state(slots.states.at(inputs[0]).get_state());
+    slots.states.at(inputs[0]).restore();
   } else {
     Tensors given;
     given.reserve(inputs.size());

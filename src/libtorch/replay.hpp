@@ -4,6 +4,7 @@
 #include <map>
 #include <vector>
 
+#include "libtorch/random_state.hpp"
 #include "libtorch/trace.hpp"
 #include "schedule/lower.hpp"
 
@@ -19,7 +20,7 @@ class Replay {
  private:
   struct Slots {
     Tensors tensors;
-    std::map<Slot, at::Generator> states;  // unlike a state tensor, a copy takes no tensor memory
+    std::map<Slot, RandomState> states;
   };
 
   void perform(const Instruction& instruction, Slots& slots) const;

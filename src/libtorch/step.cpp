@@ -1,4 +1,5 @@
 // Captures, plans and runs the step, once more for each new shape.
+#include <ATen/Context.h>
 #include <ATen/autocast_mode.h>
 #include <c10/core/AutogradState.h>
 #include <c10/util/ScopeExit.h>
@@ -7,6 +8,7 @@
 
 #include <iostream>
 
+#include "libtorch/random_state.hpp"
 #include "libtorch/recorder.hpp"
 #include "libtorch/replay.hpp"
 #include "libtorch/update.hpp"
@@ -159,14 +161,32 @@ class AnyStep::State {
     return result;
   }
 
+  // Code that seeds or draws outside any op would do so in the capture only. A data loader's thread
+  // moves the generator too, but it has filled its queue by the second try.
+  std::pair<Trace, ValueId> capture_without_draws(const Tensors& batch, const Tensors& weights,
+                                                  at::Device device) {
+    at::Context& context = at::globalContext();
+    const RandomState before(
+        {context.defaultGenerator(at::kCPU), context.defaultGenerator(device)});
+    for (int tries = 0; tries < 2; ++tries) {
+      Trace trace;
+      const ValueId loss = capture(trace, batch, weights, device);
+      if (before.is_current()) return {std::move(trace), loss};
+      before.restore();
+    }
+    throw UnsupportedError(
+        "the random generator moved outside any op while Remate captured the step, and a plan "
+        "would not repeat that: seed before the step, draw with ops such as torch::randint, and "
+        "let no other thread draw during the first step");
+  }
+
   Variant make_variant(const Tensors& batch, const Tensors& weights) {
     const at::Device device = weights.empty() ? at::kCPU : weights.front().device();
     if (!device.is_cpu() && !device.is_cuda()) {
       throw UnsupportedError("Remate plans for the CPU or for one CUDA device, not for " +
                              device.str());
     }
-    Trace trace;
-    const ValueId loss = capture(trace, batch, weights, device);
+    auto [trace, loss] = capture_without_draws(batch, weights, device);
     trace.add_resident("bookkeeping",
                        {.bytes = bookkeeping_bytes + (device.is_cuda() ? cuda_library_bytes : 0)});
     Capture captured = trace.builder.build(model_->name(), {loss});

@@ -1,21 +1,12 @@
 // A step as records for the core, each with the code that carries it out.
 #pragma once
 
-#include <ATen/core/Generator.h>
-
-#include <functional>
-#include <optional>
 #include <vector>
 
 #include "capture/builder.hpp"
-#include "libtorch/call.hpp"
+#include "libtorch/action.hpp"
 
 namespace remate::libtorch {
-
-struct Action {
-  std::function<Tensors(Tensors& inputs, bool is_repeat)> run;  // returns the node's outputs
-  std::optional<at::Generator> generator;
-};
 
 struct Trace {
   GraphBuilder builder;

@@ -84,4 +84,25 @@ inline Setup perceptron(const nn::Sequential& middle = {}) {
   return {model, torch::randn({2048, 16}), labels(2048)};
 }
 
+// Eight blocks of a linear layer and a new module, so that a small budget repeats some of each.
+inline Setup tower_of(const std::function<nn::AnyModule()>& make) {
+  nn::Sequential model(nn::Linear(16, 64));
+  for (int depth = 0; depth < 8; ++depth) {
+    model->push_back(nn::Linear(64, 64));
+    model->push_back(make());
+  }
+  model->push_back(nn::Linear(64, classes));
+  return {model, torch::randn({1024, 16}), labels(1024)};
+}
+
+inline std::function<Setup()> tower_with(
+    const std::function<torch::Tensor(torch::Tensor)>& function) {
+  return [function] { return tower_of([&] { return nn::AnyModule(layer(function)); }); };
+}
+
+template <typename Module>
+Setup tower() {
+  return tower_of([] { return nn::AnyModule(std::make_shared<Module>()); });
+}
+
 }  // namespace remate::testing
