@@ -28,6 +28,17 @@ def was_recomputed(plan):
     return len(plan.steps) > len(set(plan.steps))
 
 
+def handwritten(trainee):
+    def step(x, y):
+        with tf.GradientTape() as tape:
+            loss = CROSS_ENTROPY(y, trainee.model(x, training=True))
+        weights = trainee.model.trainable_variables
+        trainee.optimizer.apply(tape.gradient(loss, weights), weights)
+        return loss
+
+    return step
+
+
 class Trainee:
     """A model and its optimizer, trained from the same start again and again."""
 

@@ -179,6 +179,8 @@ def test_xla_is_turned_off_aloud_or_refused(monkeypatch, capsys):
     model.compile("sgd", "mse")
     assert model.jit_compile is False
     assert 'jit_compile="auto" off' in capsys.readouterr().out
+    limit_memory(model, "2MiB")
+    assert model.jit_compile is False
     with pytest.raises(remate.UnsupportedError, match=r"XLA.*erase"):
         model.compile("sgd", "mse", jit_compile=True)
     with pytest.raises(remate.UnsupportedError, match="run_eagerly=False"):

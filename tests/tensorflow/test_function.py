@@ -7,22 +7,11 @@ import pytest
 import tensorflow as tf
 
 import remate
-from keras_checks import CROSS_ENTROPY, Trainee
+from keras_checks import Trainee, handwritten
 from keras_models import floats, perceptron
 from remate.tensorflow import function
 
 Pair = collections.namedtuple("Pair", "left right")
-
-
-def handwritten(trainee):
-    def step(x, y):
-        with tf.GradientTape() as tape:
-            loss = CROSS_ENTROPY(y, trainee.model(x, training=True))
-        weights = trainee.model.trainable_variables
-        trainee.optimizer.apply(tape.gradient(loss, weights), weights)
-        return loss
-
-    return step
 
 
 @pytest.mark.kernels

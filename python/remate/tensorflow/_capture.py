@@ -71,6 +71,7 @@ class Captured:
         self._parts.sort(key=lambda part: -part.graph.plain_peak_bytes)
         self.graphs = [part.graph for part in self._parts]
         """The largest comes first."""
+        self.nodes = step.needed_nodes()
 
     def write(self, plans: Sequence[_core.Plan]) -> tuple[Function, list[Any]]:
         """The function that follows the plans, and the arguments that come after the batch."""

@@ -13,7 +13,7 @@ from remate import _core
 from remate._checking import StepCheck, Train, check
 from remate._measurement import Measurement
 from remate.tensorflow import _device, _private, _recorder
-from remate.tensorflow._planned import PlannedFunction, make_planner
+from remate.tensorflow._planned import PlannedFunction, make_planner, mark_trace
 from remate.tensorflow._state import PreparedCall, as_tensors, bytes_of, refuse_strategy
 from remate.tensorflow._step import Step, _make_batch
 
@@ -23,7 +23,13 @@ class _Trial:
         self, function: PlannedFunction, args: Any, call: PreparedCall, restore: Callable[[], None]
     ) -> None:
         self._function, self._args, self._call, self._restore = function, args, call, restore
-        self._plain = tf.function(function._subject.body)
+        body = function._subject.body
+
+        def plain(*args: Any) -> Any:
+            mark_trace()  # or a limit on the model would refuse the tape
+            return body(*args)
+
+        self._plain = tf.function(plain)
 
     def planned(self) -> Train:
         return functools.partial(self._function, *self._args)

@@ -11,6 +11,8 @@ import tensorflow as tf
 from remate import _core
 from remate._errors import UnsupportedError
 from remate.tensorflow import _device, _private
+from remate.tensorflow._guard import TapeGuard
+from remate.tensorflow._interrupts import uninterrupted
 from remate.tensorflow._nodes import size_in_bytes
 from remate.tensorflow._planned import ChoosePlan, PlannedFunction, Subject, make_planner
 from remate.tensorflow._training import check_backend
@@ -31,10 +33,16 @@ class Limit:
     """A model's budget. Make one with `limit_memory`."""
 
     def __init__(
-        self, model: Any, choose_plan: ChoosePlan, reserve: int | None, verbose: int
+        self,
+        model: Any,
+        choose_plan: ChoosePlan,
+        guard: TapeGuard,
+        reserve: int | None,
+        verbose: int,
     ) -> None:
         self._model = model
         self._choose_plan = choose_plan
+        self._guard = guard
         self._reserve = reserve
         self._verbose = verbose
         self._training: PlannedFunction | None = None
@@ -43,6 +51,9 @@ class Limit:
             # Keras does not record whether True was asked for, or was what "auto" came to.
             self._settle_options(was_automatic=_private.would_choose_xla(model))
         if earlier := vars(model).get(_OWNER):
+            # XLA stays off, and this limit takes over the duty to turn it on again.
+            self._turned_xla_off |= earlier._turned_xla_off
+            earlier._turned_xla_off = False
             earlier.remove()
 
         # Keras would track and save what is set as an attribute.
@@ -54,6 +65,7 @@ class Limit:
         }
         self._replaced = {key: vars(model)[key] for key in self._patches if key in vars(model)}
         vars(model).update(self._patches, train_function=None, test_function=None)
+        guard.cover(model)
 
     @property
     def plan(self) -> _core.Plan | None:
@@ -70,12 +82,14 @@ class Limit:
         attributes = vars(self._model)
         if attributes.get(_OWNER) is not self:
             return
-        for key, patch in self._patches.items():
-            if attributes.get(key) is patch:
-                del attributes[key]
-        attributes.update(self._replaced, train_function=None, test_function=None)
-        if self._turned_xla_off:
-            self._model.jit_compile = True
+        with uninterrupted():
+            self._guard.remove()
+            for key, patch in self._patches.items():
+                if attributes.get(key) is patch:
+                    del attributes[key]
+            attributes.update(self._replaced, train_function=None, test_function=None)
+            if self._turned_xla_off:
+                self._model.jit_compile = True
 
     def _wrap_compile(self, original: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(original)
@@ -122,6 +136,7 @@ class Limit:
             lambda: _variables(model),
             reserve=self._reserve_for,
             layers=lambda: _private.layer_names(model),
+            reduces_retracing=True,
         )
         return PlannedFunction(subject, self._choose_plan)
 
@@ -172,10 +187,13 @@ def limit_memory(
 
     Call it before or after `compile`. `reserve` is set aside for batches that the input pipeline
     holds ready, over all local replicas: by default two on the CPU. The other arguments are those
-    of `compile_step`.
+    of `compile_step`. Training the model under a `GradientTape` of your own raises
+    `UnsupportedError`, unless that step is planned with `function`.
     """
     check_backend()
     if not isinstance(model, keras.Model):
         raise TypeError(f"model must be a Keras 3 model, not {type(model).__name__}")
     reserved = None if reserve is None else 0 if reserve == 0 else _core.parse_size(reserve)
-    return Limit(model, make_planner(budget, verbose, time_limit, seed), reserved, verbose)
+    planner = make_planner(budget, verbose, time_limit, seed)
+    with uninterrupted():
+        return Limit(model, planner, TapeGuard(model.name, budget), reserved, verbose)

@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from remate._probing import Probe
-from remate.tensorflow import _blocks, _private
+from remate.tensorflow import _blocks, _effects, _private
 from remate.tensorflow._function import NAME_PREFIX, make_definition, replace_definition
 from remate.tensorflow._nodes import Constants, FlatStep, Node, Value, unsupported
 from remate.tensorflow._sizes import Sizer
@@ -143,7 +143,10 @@ class Flattener:
         variables = [value for value in node.inputs if value.variable is not None]
         if variables and node.kind not in _VARIABLE_READERS:
             node.writes = variables
-        node.ordered = _private.op_def(node.kind).is_stateful and not variables
+        _effects.refuse_if_hidden(node)
+        _effects.isolate_callback(node)
+        is_stateful = _private.op_def(node.kind).is_stateful and not variables
+        node.ordered = is_stateful or _effects.may_hide_state(node.kind)
         node.outputs = self._sizer.outputs(node, op.outputs)
         if node.kind.startswith(_COLLECTIVES):
             node.ordered = True

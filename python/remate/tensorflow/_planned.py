@@ -13,7 +13,7 @@ from remate import _core
 from remate._batches import batch_size_of
 from remate._errors import UnsupportedError
 from remate._planner import Planner
-from remate.tensorflow import _device, _private
+from remate.tensorflow import _device, _effects, _private
 from remate.tensorflow._arguments import Template, flatten_call
 from remate.tensorflow._capture import Captured, Capturer
 from remate.tensorflow._function import Function
@@ -41,7 +41,13 @@ def is_in_replica() -> bool:
     return tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context()
 
 
-def _is_inside_a_plan() -> bool:
+@tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
+def mark_trace() -> None:
+    """Note that the graph that is being traced is one of Remate's."""
+    _being_traced.add(tf.compat.v1.get_default_graph())
+
+
+def is_inside_a_plan() -> bool:
     graph = tf.compat.v1.get_default_graph()
     while graph is not None and graph not in _being_traced:
         graph = getattr(graph, "outer_graph", None)
@@ -51,7 +57,7 @@ def _is_inside_a_plan() -> bool:
 def _trace(body: Callable[..., Any], template: Template) -> Any:
     @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
     def enter(tensors: Sequence[Any]) -> Any:
-        _being_traced.add(tf.compat.v1.get_default_graph())
+        mark_trace()
         return template.fill(tensors)
 
     def planned(tensors: Sequence[Any]) -> Any:
@@ -75,6 +81,8 @@ class Subject:
     """Bytes to set aside, given the call's tensors."""
     layers: Callable[[], Collection[str]] = tuple
     """The names of its Keras model and layers, by which reports group its ops."""
+    reduces_retracing: bool = False
+    """Its plain form has one trace for the first shape, and one for all the others."""
 
 
 def capture_call(
@@ -129,7 +137,7 @@ class PlannedFunction:
         return self if instance is None else types.MethodType(self, instance)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not tf.executing_eagerly() and _is_inside_a_plan():
+        if not tf.executing_eagerly() and is_inside_a_plan():
             return tf.__internal__.autograph.tf_convert(
                 self._subject.body, tf.__internal__.autograph.control_status_ctx()
             )(*args, **kwargs)
@@ -188,6 +196,9 @@ class PlannedFunction:
                 reserve=subject.reserve(tensors),
                 layers=subject.layers(),
             )
+            if subject.reduces_retracing and len(self._variants) >= 2:
+                for node in captured.nodes:
+                    _effects.refuse_if_seeded(node)
             batch_size = batch_size_of(spec.shape for spec in template.tensor_specs)
             plans = self._plan(captured, batch_size)
             function, fixed = captured.write(plans)

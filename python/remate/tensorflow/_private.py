@@ -3,11 +3,14 @@
 import contextlib
 import ctypes
 import functools
+import inspect
+import traceback
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 from remate._errors import UnsupportedError
@@ -16,10 +19,15 @@ try:
     from keras.src.backend.tensorflow import trainer
     from tensorflow.core.framework import function_pb2
     from tensorflow.python.client import device_lib
-    from tensorflow.python.eager import context, execute, record
+    from tensorflow.python.eager import context, execute, record, tape
     from tensorflow.python.framework import composite_tensor, op_def_registry, ops
     from tensorflow.python.framework.config import is_op_determinism_enabled
-    from tensorflow.python.ops import control_flow_util_v2, gradients_impl, handle_data_util
+    from tensorflow.python.ops import (
+        control_flow_util_v2,
+        gradients_impl,
+        handle_data_util,
+        script_ops,
+    )
     from tensorflow.python.profiler.internal import _pywrap_profiler
     from tensorflow.python.util import _pywrap_util_port
     from tensorflow.tsl.profiler.protobuf import xplane_pb2
@@ -149,8 +157,69 @@ def strategy_of(variables: Sequence[Any]) -> Any:
     return next((getattr(each.value, "_distribute_strategy", None) for each in variables), None)
 
 
+def layers_in(model: Any) -> list[Any]:
+    """The model itself and all layers in it."""
+    return list(model._flatten_layers())
+
+
 def layer_names(model: Any) -> set[str]:
-    return {layer.name for layer in model._flatten_layers()}
+    return {layer.name for layer in layers_in(model)}
+
+
+def own_weights(layer: Any) -> list[Any]:
+    """Frozen or not, and without those of the layers inside it."""
+    return [*layer._trainable_variables, *layer._non_trainable_variables]
+
+
+def variables_of(weight: Any) -> Sequence[Any]:
+    """The variable on each device. Keras's `value` is a cast copy under mixed precision."""
+    own = weight._value
+    if own is None:  # it was made while shapes are inferred, and gets its variable afterwards
+        return []
+    return list(own.values) if isinstance(own, tf.distribute.DistributedValues) else [own]
+
+
+def add_build_hook(layer: Any, hook: Callable[[Any], None]) -> None:
+    """Each call of the layer gives it to `hook`, once it is built and before it computes."""
+
+    def maybe_build(*args: Any) -> None:
+        type(layer)._maybe_build(layer, *args)
+        hook(layer)
+
+    vars(layer)["_maybe_build"] = maybe_build
+
+
+def remove_build_hook(layer: Any) -> None:
+    vars(layer).pop("_maybe_build", None)
+
+
+def would_record(variable: Any) -> bool:
+    """Whether a tape on this thread could give the gradient of a read of this variable."""
+    if variable._trainable:
+        tape.variable_accessed(variable)
+    return bool(record.should_record_backprop([variable.handle]))
+
+
+def past_autograph(error: Exception) -> Exception:
+    """AutoGraph turns an error of a type that it does not know into a StagingError."""
+    vars(error)["ag_pass_through"] = True
+    return error
+
+
+def is_gradient_callback(definition: Any) -> bool:
+    """Whether an EagerPyFunc op is the gradient of another."""
+    callback = script_ops._py_funcs.get(definition.attr["token"].s.decode())
+    return callback is not None and bool(callback._is_grad_func)
+
+
+def wrap_callback(definition: Any, wrapper: Callable[..., Any]) -> None:
+    """Make a PyFunc op call `wrapper`, with its own callback as the first argument."""
+    callback = script_ops._py_funcs.get(definition.attr["token"].s.decode())
+    if callback is None:
+        return
+    # The registry is weak, and the traced graph holds only the callback.
+    wrapped = vars(callback).setdefault("remate_wrapped", functools.partial(wrapper, callback))
+    definition.attr["token"].s = script_ops._py_funcs.insert(wrapped).encode()
 
 
 def would_choose_xla(model: Any) -> bool:
@@ -160,7 +229,11 @@ def would_choose_xla(model: Any) -> bool:
 
 def is_fitting(model: Any) -> bool:
     """Whether an evaluation is the validation inside `fit`."""
-    return getattr(model, "_eval_epoch_iterator", None) is not None
+    if getattr(model, "_eval_epoch_iterator", None) is None:
+        return False
+    # An interrupted `fit` leaves that iterator behind.
+    fit = inspect.unwrap(keras.Model.fit).__code__
+    return any(frame.f_code is fit for frame, _ in traceback.walk_stack(None))
 
 
 def reduce_logs(logs: Any, strategy: Any) -> Any:
@@ -225,14 +298,9 @@ def _allocator_switches() -> tuple[Any, Any, Any]:
         ) from error
 
 
-@contextlib.contextmanager
-def cpu_allocator_events() -> Iterator[None]:
-    """Make the default CPU allocator tell the profiler what it does."""
+def report_cpu_allocations(wanted: bool) -> bool:
+    """Set whether the default CPU allocator reports to the profiler, and return whether it did."""
     is_on, turn_on, turn_off = _allocator_switches()
-    was_on = is_on()
-    turn_on()
-    try:
-        yield
-    finally:
-        if not was_on:
-            turn_off()
+    was_on = bool(is_on())
+    (turn_on if wanted else turn_off)()
+    return was_on

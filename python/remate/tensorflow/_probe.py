@@ -2,7 +2,7 @@
 
 import bisect
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import astuple, dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from remate import _core
 from remate._probing import Probe, assume_probe, recall, remember
-from remate.tensorflow import _device, _recorder
+from remate.tensorflow import _device, _effects, _recorder
 from remate.tensorflow._function import LoneOps
 from remate.tensorflow._nodes import Node, Value
 
@@ -18,7 +18,6 @@ _SMALLEST_REUSED = 4096  # bytes; below this a reuse is not worth a run
 # Under oneDNN, smaller blocks come from an allocator that reports nothing.
 _SMALLEST_ALWAYS_REPORTED = 256 * 1024
 _UNREPORTED_SECONDS = 2e-6  # the profiler leaves out the kernels that it has found this quick
-_HARMLESS_EFFECTS = ("Random", "TruncatedNormal", "Multinomial")
 
 
 @dataclass(frozen=True)
@@ -30,7 +29,7 @@ class _Run:
 
 
 def _can_run_alone(node: Node) -> bool:
-    has_effect = node.ordered and not node.kind.startswith(_HARMLESS_EFFECTS)
+    has_effect = node.ordered and not _effects.is_safe_to_probe(node.kind)
     is_opaque = any(value.dtype == tf.variant for value in (*node.inputs, *node.outputs))
     return not (node.is_view or node.writes or node.bodies or has_effect or is_opaque)
 
@@ -69,6 +68,13 @@ def _trials(node: Node) -> list[int | None]:
     return [None, *candidates] if candidates and not _device.on_gpu() else [None, None, *candidates]
 
 
+def _invertible(shape: tuple[int, ...], dtype: Any) -> Any:
+    """Identity matrices where the shape allows, and otherwise ones."""
+    if len(shape) < 2 or dtype.is_integer or not dtype.is_numeric:
+        return tf.ones(shape, dtype)
+    return tf.eye(shape[-2], shape[-1], shape[:-2], dtype)
+
+
 class Prober:
     """Remembers what it has measured, for later batches of another shape."""
 
@@ -87,6 +93,11 @@ class Prober:
             node.probe = self._probes[key]
             if node.probe.is_view:
                 node.outputs[0].view_of = node.inputs[0]
+        for node in nodes:
+            # Running the user's Python an extra time would change its state.
+            if node.kind == "EagerPyFunc" and _touched_bytes(node) >= _SMALLEST_REUSED:
+                reason = "a tf.py_function can allocate tensors, unlike a tf.numpy_function"
+                node.probe = assume_probe(f"op '{node.name}'", _touched_bytes(node), reason)
 
     def _complete(self, nodes: dict[str, Node], batch: Mapping[Value, Any]) -> None:
         """From the cache, or else by running them."""
@@ -101,39 +112,53 @@ class Prober:
 
     def _measure_distinct(self, nodes: dict[str, Node], batch: Mapping[Value, Any]) -> None:
         free_bytes = _device.free_bytes()
-        failures: dict[Node, object] = {}
+        outcomes: dict[Node, list[int | None] | str] = {}
         with _recorder.record() as pieces:
             with _recorder.span("known_allocation"):
                 tf.fill([_SMALLEST_REUSED // 4], 1.0)
             for index, node in enumerate(nodes.values()):
                 if _touched_bytes(node) > free_bytes:
-                    failures[node] = "it alone needs more memory than is free"
-                elif error := self._run_trials(node, str(index), batch):
-                    failures[node] = error
+                    outcomes[node] = "it alone needs more memory than is free"
+                else:
+                    outcomes[node] = self._run_trials(node, str(index), batch)
 
         runs = _RunReader(pieces[0])
         for index, (key, node) in enumerate(nodes.items()):
-            if node in failures:
+            outcome = outcomes[node]
+            if isinstance(outcome, str):
                 name = f"op '{node.name}' ({node.kind})"
-                self._probes[key] = assume_probe(name, _touched_bytes(node), failures[node])
+                self._probes[key] = assume_probe(name, _touched_bytes(node), outcome)
             else:
-                self._probes[key] = runs.conclude(node, str(index))
+                self._probes[key] = runs.conclude(node, str(index), outcome)
 
-    def _run_trials(self, node: Node, label: str, batch: Mapping[Value, Any]) -> str | None:
-        """Returns why the op failed, if it did."""
-        reason = None
-        for filler in (0, 1):  # zero is a valid index, and one a valid divisor
+    def _run_trials(
+        self, node: Node, label: str, batch: Mapping[Value, Any]
+    ) -> list[int | None] | str:
+        """Returns the trials that ran, or why the op failed."""
+        # Zero is a valid index, and one a valid divisor. A dying input is always zeros.
+        attempts: list[tuple[Callable[..., Any], list[int | None]]] = [
+            (tf.zeros, _trials(node)),
+            (tf.ones, _trials(node)),
+            (_invertible, [None, None]),
+        ]
+        reason = ""
+        for filler, trials in attempts:
             try:
-                for number, dying in enumerate(_trials(node)):
+                for number, dying in enumerate(trials):
                     self._run_trial(node, f"{label}_{number}", dying, filler, batch)
             except tf.errors.OpError as error:
                 reason = str(error.message)
             else:
-                return None
+                return trials
         return reason
 
     def _run_trial(
-        self, node: Node, label: str, dying: int | None, filler: int, batch: Mapping[Value, Any]
+        self,
+        node: Node,
+        label: str,
+        dying: int | None,
+        filler: Callable[..., Any],
+        batch: Mapping[Value, Any],
     ) -> None:
         # Inputs are borrowed or shared where they can be, so that a probe holds no more than the
         # op does in a plan.
@@ -146,7 +171,7 @@ class Prober:
             if tensor is None:
                 key = (value.dtype, value.shape)
                 if key not in made:
-                    made[key] = (tf.ones if filler else tf.zeros)(value.shape, value.dtype)
+                    made[key] = filler(value.shape, value.dtype)
                 tensor = made[key]
             arguments.append(tensor)
         with _recorder.span(f"trial_{label}"):
@@ -205,8 +230,7 @@ class _RunReader:
             uses_onednn=any(":_Mkl" in span.name for span in kernels),
         )
 
-    def conclude(self, node: Node, label: str) -> Probe:
-        trials = _trials(node)
+    def conclude(self, node: Node, label: str, trials: list[int | None]) -> Probe:
         runs = [
             self._read(f"{label}_{number}", None if dying is None else node.inputs[dying])
             for number, dying in enumerate(trials)

@@ -8,6 +8,7 @@ import itertools
 import os
 import re
 import tempfile
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -19,6 +20,7 @@ import tensorflow as tf
 from remate import _core
 from remate._measurement import Measurement
 from remate.tensorflow import _device, _private
+from remate.tensorflow._interrupts import uninterrupted
 
 _PREFIX = "remate_"  # of the spans that are kept
 _CHATTER = re.compile(rb"profiler_session\.cc|save_profile\.cc|absl::InitializeLog")
@@ -98,50 +100,70 @@ def _without_chatter() -> Iterator[None]:
             os.write(2, b"".join(line for line in log if not _CHATTER.search(line)))
 
 
+@dataclass(eq=False)
+class _Request:
+    ops: bool
+    allocations: bool
+    pieces: list[Recording] = field(default_factory=list)
+
+
 class _Profiler:
-    """TensorFlow allows one session, so nested recordings share it and cut it into pieces."""
+    """TensorFlow allows one session, so recordings that overlap share it and cut it into pieces."""
 
     def __init__(self) -> None:
-        self._open: list[list[Recording]] = []
-        self._keeps_ops = False
+        self._lock = threading.RLock()
+        self._open: list[_Request] = []
         self._session: tuple[Any, tempfile.TemporaryDirectory[str]] | None = None
+        self._reported_before: bool | None = None  # None: the allocator is as it was found
 
-    def _start(self, ops: bool = False) -> None:
-        self._keeps_ops = ops
+    def _start(self) -> None:
+        if any(request.allocations for request in self._open):
+            self._reported_before = _private.report_cpu_allocations(True)
         folder = tempfile.TemporaryDirectory(prefix="remate-")
         with _without_chatter():
+            ops = any(request.ops for request in self._open)
             self._session = _private.start_profiler(folder.name, ops), folder
 
     def _stop(self) -> None:
+        if self._reported_before is not None:
+            _private.report_cpu_allocations(self._reported_before)
+            self._reported_before = None
         if self._session is None:
             return
         (session, folder), self._session = self._session, None
         with folder, _without_chatter():
             space = _private.stop_profiler(session, folder.name)
-        piece = _parse(space, self._keeps_ops)
-        for pieces in self._open:
-            pieces.append(piece)
+        piece = _parse(space, any(request.ops for request in self._open))
+        for request in self._open:
+            request.pieces.append(piece)
+
+    def _set_open(self, request: _Request, is_open: bool) -> None:
+        with uninterrupted(), self._lock:
+            try:
+                self._stop()
+            finally:
+                self._open = [each for each in self._open if each is not request]
+            if is_open:
+                self._open.append(request)
+            if self._open:
+                self._start()
 
     @contextlib.contextmanager
-    def record(self, *, ops: bool = False, allocations: bool = True) -> Iterator[list[Recording]]:
+    def record(
+        self, *, ops: bool = False, allocations: bool = True, uncut: bool = True
+    ) -> Iterator[list[Recording]]:
         """Yields a list that holds the recording's pieces, in order, once the block has ended.
 
-        With `ops` every op is a span, named "name:type".
+        With `ops` every op is a span, named "name:type". With `uncut` other threads wait until
+        then to begin or end a recording.
         """
-        pieces: list[Recording] = []
-        with _private.cpu_allocator_events() if allocations else contextlib.nullcontext():
-            self._stop()
-            self._start(ops)
-            self._open.append(pieces)
+        request = _Request(ops, allocations)
+        with self._lock if uncut else contextlib.nullcontext():
             try:
-                yield pieces
+                self._set_open(request, True)
+                yield request.pieces
             finally:
-                try:
-                    self._stop()
-                finally:
-                    self._open.pop()
-                if self._open:
-                    self._start()
+                self._set_open(request, False)
 
 
 record = _Profiler().record
@@ -154,7 +176,7 @@ def span(name: str) -> Any:
 
 def measure(function: Callable[[], object]) -> Measurement:
     """Call `function` once, and report the allocator's peak above its level on entry."""
-    with record() as pieces:
+    with record(uncut=False) as pieces:  # the function may wait for a thread that plans
         start = time.perf_counter()
         function()
         _device.synchronize()

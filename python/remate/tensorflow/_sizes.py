@@ -22,6 +22,7 @@ _SHAPE_READERS: dict[str, Callable[[tuple[int, ...]], Any]] = {
 # Each unknown dimension of their outputs counts some of the first input's elements.
 _SELECTING = {"Where", "Unique", "UniqueWithCounts", "ListDiff"}
 _SLICING = {"Slice", "StridedSlice"}
+_FIX_SHAPE = "a fixed shape, with tf.ensure_shape"
 
 
 def _stand_in(value: Value, content: Any) -> Any:
@@ -31,6 +32,16 @@ def _stand_in(value: Value, content: Any) -> Any:
     if content is not None:
         return tf.constant(content, value.dtype)
     return tf.compat.v1.placeholder(value.dtype, value.shape)
+
+
+def _declared_shape(tensor: Any) -> Any:
+    """A tensor's shape, with what `tf.ensure_shape` says of it."""
+    shape = tensor.shape
+    if not shape.is_fully_defined():
+        for reader in tensor.consumers():
+            if reader.type == "EnsureShape":
+                shape = shape.merge_with(reader.outputs[0].shape)
+    return shape
 
 
 def _match_bounds(values: list[Value]) -> None:
@@ -74,7 +85,7 @@ class Sizer:
         if node.kind == "VariableShape" and node.inputs[0].variable is not None:
             return [self.known(tuple(node.inputs[0].variable.shape), dtypes[0], exact=True)]
 
-        shapes = [tensor.shape for tensor in traced]
+        shapes = declared = list(map(_declared_shape, traced))
         is_static = all(shape.is_fully_defined() for shape in shapes)
         exact_inputs = all(value.exact for value in node.inputs)
         if not is_static:
@@ -91,9 +102,9 @@ class Sizer:
             ]
 
         values = []
-        for tensor, shape in zip(traced, shapes, strict=True):
-            if tensor.shape.is_fully_defined():
-                values.append(Value(tensor.dtype, tuple(tensor.shape)))
+        for tensor, fixed, shape in zip(traced, declared, shapes, strict=True):
+            if fixed.is_fully_defined():
+                values.append(Value(tensor.dtype, tuple(fixed)))
             elif shape.is_fully_defined():
                 values.append(Value(tensor.dtype, tuple(shape), exact_inputs))
             elif node.kind in _SELECTING:
@@ -103,7 +114,7 @@ class Sizer:
             elif node.kind in _SLICING and shape.rank is not None:
                 values.append(Value(tensor.dtype, _bound_slice(node, shape), exact=False))
             else:
-                advice = "use_cudnn=False" if "Cudnn" in node.kind else "a fixed shape"
+                advice = "use_cudnn=False" if "Cudnn" in node.kind else _FIX_SHAPE
                 raise unsupported(node, f"the size of its output depends on data; give it {advice}")
         return values
 

@@ -14,7 +14,7 @@ import tensorflow as tf
 from remate import _core
 from remate._errors import UnsupportedError
 from remate._probing import Probe
-from remate.tensorflow import _blocks, _lists, _private
+from remate.tensorflow import _blocks, _effects, _lists, _private
 from remate.tensorflow._capture import Capturer
 from remate.tensorflow._flatten import CALLS, IDENTITIES, Flattener, in_order
 from remate.tensorflow._function import make_definition
@@ -143,6 +143,7 @@ class Subgraph:
             for node in self._waits[tensor.op]
         ]
         node = None
+        _effects.refuse_if_in_place(Node(op.node_def, inputs, []))
         if _is_resident(op):
             values = self._read_resident(op)
         else:
@@ -166,7 +167,7 @@ class Subgraph:
             if self._exact:
                 raise
             node = Node(op.node_def, inputs, list(map(self._sized, op.outputs)))
-            node.ordered = op.op_def.is_stateful
+            node.ordered = op.op_def.is_stateful or _effects.may_hide_state(op.type)
             return node, node.outputs
 
         is_folded = values and all(value.tensor is not None for value in values)
@@ -182,7 +183,8 @@ class Subgraph:
                 for each in values
             ]
             node = Node(op.node_def, inputs, outputs)
-            node.ordered = op.type not in CALLS or op.op_def.is_stateful
+            has_effect = op.op_def.is_stateful or any(each.ordered for each in inner)
+            node.ordered = op.type not in CALLS or has_effect
             side_by_side = op.get_attr("parallel_iterations") if "While" in op.type else 1
             self._inner[node] = inner, side_by_side
             self._pinned += [each for each in values if each in inputs]
@@ -195,7 +197,7 @@ class Subgraph:
         if node.copies:  # the slice may be a window that keeps its parent alive
             self._pinned.append(node.inputs[-1 if node.kind == "Split" else 0])
         node.copies, node.writes = False, []
-        node.ordered = op.op_def.is_stateful or any(
+        node.ordered |= op.op_def.is_stateful or any(
             t.dtype != t.dtype.base_dtype for t in op.outputs
         )
         return node, values
