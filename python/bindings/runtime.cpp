@@ -29,20 +29,21 @@ void bind_runtime(nb::module_& module) {
           "plan",
           [](StepPlanner& planner, const std::shared_ptr<const Graph>& graph,
              const StepPlanner::UsableBytes& usable_bytes, std::optional<double> time_limit,
-             std::uint64_t seed, std::optional<BatchSize> batch_size) {
+             std::uint64_t seed, std::optional<BatchSize> batch_size, bool is_revision) {
             const PlanOptions options = interruptible_options(time_limit, seed);
-            return BoundPlan{planner.plan(*graph, usable_bytes, options, batch_size), graph};
+            return BoundPlan{planner.plan(*graph, usable_bytes, options, batch_size, is_revision),
+                             graph};
           },
           "graph"_a, "usable_bytes"_a, "time_limit"_a.none(), "seed"_a, "batch_size"_a = nb::none(),
-          nb::call_guard<nb::gil_scoped_release>())
+          "is_revision"_a = false, nb::call_guard<nb::gil_scoped_release>())
       .def(
           "choose",
           [](StepPlanner& planner, const std::shared_ptr<const Graph>& graph,
              const StepPlanner::UsableBytes& usable_bytes,
-             const std::vector<std::vector<OpId>>& orders) {
-            return BoundPlan{planner.choose(*graph, usable_bytes, orders), graph};
+             const std::vector<std::vector<OpId>>& orders, bool is_revision) {
+            return BoundPlan{planner.choose(*graph, usable_bytes, orders, is_revision), graph};
           },
-          "graph"_a, "usable_bytes"_a, "orders"_a)
+          "graph"_a, "usable_bytes"_a, "orders"_a, "is_revision"_a = false)
       .def_prop_ro("searches", &StepPlanner::searches);
   module.def("read_cache", &read_cache, "key"_a);
   module.def("write_cache", &write_cache, "key"_a, "value"_a);

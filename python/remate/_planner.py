@@ -23,7 +23,7 @@ class Planner:
         if costs is not None and not isinstance(costs, _core.Profile):
             raise TypeError(f"costs must be what profile() returns, not {type(costs).__name__}")
         self._costs = costs
-        self._planner = _core.StepPlanner(budget)
+        self._budget, self._planner = budget, _core.StepPlanner(budget)
         self._baseline = baseline
         self._verbose = verbose
         self._time_limit = time_limit
@@ -43,17 +43,31 @@ class Planner:
             print(f"Remate: {text}", flush=True)
 
     def plan(
-        self, graph: _core.Graph, usable_bytes: Callable[[], int], batch_size: int | None = None
+        self,
+        graph: _core.Graph,
+        usable_bytes: Callable[[], int],
+        batch_size: int | None = None,
+        *,
+        is_revision: bool = False,
     ) -> _core.Plan:
         if self._costs is not None:
             graph = _core.with_measured_costs(graph, self._costs)
-        plan = self._planner.plan(graph, usable_bytes, self._time_limit, self._seed, batch_size)
-        return self._shown(plan)
+        options = self._time_limit, self._seed, batch_size, is_revision
+        return self._shown(self._planner.plan(graph, usable_bytes, *options))
 
     def choose(
-        self, graph: _core.Graph, usable_bytes: Callable[[], int], orders: list[list[int]]
+        self,
+        graph: _core.Graph,
+        usable_bytes: Callable[[], int],
+        orders: list[list[int]],
+        *,
+        is_revision: bool = False,
     ) -> _core.Plan:
-        return self._shown(self._planner.choose(graph, usable_bytes, orders))
+        return self._shown(self._planner.choose(graph, usable_bytes, orders, is_revision))
+
+    def estimate(self, graph: _core.Graph, usable_bytes: Callable[[], int]) -> _core.Plan:
+        planner = _core.StepPlanner(self._budget)
+        return planner.plan(graph, usable_bytes, self._time_limit, self._seed)
 
     def _shown(self, plan: _core.Plan) -> _core.Plan:
         is_news = plan.plain_peak_bytes > _NOTABLY_LARGER * self._largest_shown

@@ -80,8 +80,9 @@ Bytes automatic_budget(Bytes usable_bytes) {
 }
 
 // Either bytes, or "min" while there are none yet.
-Budget StepPlanner::budget_for(const Graph& graph, const UsableBytes& usable_bytes) const {
-  if (budget_.kind == Budget::Kind::share) {
+Budget StepPlanner::budget_for(const Graph& graph, const UsableBytes& usable_bytes,
+                               bool is_revision) const {
+  if (budget_.kind == Budget::Kind::share && !(is_revision && bytes_ > 0)) {
     return {.bytes = std::max(bytes_, Planner(graph, {}).resolve(budget_))};
   }
   if (bytes_ > 0) return {.bytes = bytes_};
@@ -115,8 +116,9 @@ Plan StepPlanner::recall_or_search(const Graph& graph, const Budget& budget,
 }
 
 Plan StepPlanner::plan(const Graph& graph, const UsableBytes& usable_bytes,
-                       const PlanOptions& options, std::optional<BatchSize> batch_size) {
-  const Budget now = budget_for(graph, usable_bytes);
+                       const PlanOptions& options, std::optional<BatchSize> batch_size,
+                       bool is_revision) {
+  const Budget now = budget_for(graph, usable_bytes, is_revision);
   Planner planner(graph, options);
   Plan result;
   try {
@@ -138,14 +140,14 @@ Plan StepPlanner::plan(const Graph& graph, const UsableBytes& usable_bytes,
 }
 
 Plan StepPlanner::choose(const Graph& graph, const UsableBytes& usable_bytes,
-                         const std::vector<std::vector<OpId>>& orders) {
+                         const std::vector<std::vector<OpId>>& orders, bool is_revision) {
   std::optional<Plan> smallest;
   for (const std::vector<OpId>& order : orders) {
     const Plan plan = verify(graph, {.steps = order, .solver = "auto"});
     if (!smallest || plan.peak_bytes < smallest->peak_bytes) smallest = plan;
   }
   if (!smallest) throw InputError("there is no order to choose from");
-  Bytes budget = budget_for(graph, usable_bytes).bytes;
+  Bytes budget = budget_for(graph, usable_bytes, is_revision).bytes;
   if (budget_.kind == Budget::Kind::smallest) budget = std::max(budget, smallest->peak_bytes);
   const std::optional<Plan> best = cheapest_within(graph, orders, budget);
   if (!best) throw refuse_budget(graph, budget, *smallest, false);

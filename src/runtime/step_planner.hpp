@@ -18,6 +18,7 @@ Bytes automatic_budget(Bytes usable_bytes);
 
 // The first graph turns the budget into bytes, and later ones keep them. Only a graph with a higher
 // plain peak than any before it raises a share, and only one that needs more raises "min".
+// A revision is of the same step as the graph before it, so it raises no share.
 class StepPlanner {
  public:
   // The device memory that is free or that the step's resident tensors already hold.
@@ -28,16 +29,16 @@ class StepPlanner {
   // It searches only if neither the plain order, an earlier graph's order nor the cache's fits.
   // Given the graph's batch size, a BudgetError also estimates the largest batch that would fit.
   Plan plan(const Graph& graph, const UsableBytes& usable_bytes, const PlanOptions& options,
-            std::optional<BatchSize> batch_size = {});
+            std::optional<BatchSize> batch_size = {}, bool is_revision = false);
 
   // The cheapest of these orders that fits. Throws BudgetError.
   Plan choose(const Graph& graph, const UsableBytes& usable_bytes,
-              const std::vector<std::vector<OpId>>& orders);
+              const std::vector<std::vector<OpId>>& orders, bool is_revision = false);
 
   int searches() const { return searches_; }
 
  private:
-  Budget budget_for(const Graph& graph, const UsableBytes& usable_bytes) const;
+  Budget budget_for(const Graph& graph, const UsableBytes& usable_bytes, bool is_revision) const;
   Plan recall_or_search(const Graph& graph, const Budget& budget, const PlanOptions& options,
                         Planner& planner);
 

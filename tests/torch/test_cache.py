@@ -17,8 +17,8 @@ def run(tmp_path, monkeypatch):
 
     def train(budget="75%"):
         probed.clear()
-        limit = check("limit_memory", perceptron(torch.nn.Dropout()), budget)
-        return len(probed), limit._loop.planner._planner.searches
+        step = check("compile_step", perceptron(torch.nn.Dropout()), budget)
+        return len(probed), step._planner._planner.searches
 
     return train
 

@@ -11,7 +11,7 @@ from torch import nn
 import remate
 import remate.torch
 import torch_models
-from torch_checks import Trainee, any_device, check, cpu_only, repeated_kinds
+from torch_checks import Trainee, any_device, check, cross_entropy, repeated_kinds
 from torch_models import CLASSES, Branch, labels, perceptron, tower
 
 pytestmark = any_device
@@ -74,11 +74,6 @@ def test_mixture_of_experts_keeps_its_routing(interface, tmp_path):
     assert not repeated & {"topk", "nonzero"}
 
 
-@pytest.mark.parametrize("name", ["unet", "gpt2"])
-def test_real_networks_as_if_they_had_breaks(name):
-    check("eager", getattr(torch_models, name)(), "60%")
-
-
 class SelfConscious(nn.Module):
     def forward(self, x):
         return x.cos() if torch.compiler.is_compiling() else x.sin()
@@ -87,11 +82,11 @@ class SelfConscious(nn.Module):
 @both
 def test_a_model_takes_its_eager_path(interface):
     planned = check(interface, perceptron(SelfConscious()))
-    assert planned._eager is None if interface == "compile_step" else planned._compiled
+    assert interface == "limit_memory" or planned._tape is None
 
 
 def test_a_language_model_without_a_mask_is_one_graph():
-    assert check("compile_step", torch_models.llama())._eager is None
+    assert check("compile_step", torch_models.llama())._tape is None
 
 
 def test_a_padding_mask_chooses_attentions_kernel_as_it_does_eagerly():
@@ -102,50 +97,26 @@ def test_a_padding_mask_chooses_attentions_kernel_as_it_does_eagerly():
     check("limit_memory", (model, full, None), "70%", batches=batches, bound="budget_bytes")
 
 
-class Invisible(torch.autograd.Function):
-    """Its kernel writes where the dispatcher cannot see, as an extension's does."""
-
-    @staticmethod
-    def forward(ctx, x):
-        result = torch.zeros_like(x)
-        result.numpy()[:] = x.detach().numpy() / 2
-        return result
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return gradient / 2
-
-
-class Extension(nn.Module):
-    def forward(self, x):
-        return Invisible.apply(x).sin()
-
-
-@cpu_only
-def test_the_output_of_an_unseen_kernel_is_kept():
-    with pytest.warns(RuntimeWarning, match="could not measure InvisibleBackward"):
-        check("limit_memory", perceptron(Branch(), Extension(), tower()), "min")
-
-
 def test_it_says_once_why_it_runs_eagerly(capsys):
-    model, x, _ = perceptron(Branch())
-    remate.torch.limit_memory(model, "80%")
+    model, x, y = perceptron(Branch())
+    optimizer = torch.optim.SGD(model.parameters())
+    step = remate.torch.compile_step(model, cross_entropy, optimizer, "80%")
     with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
-        model(x[:, :3])
+        step(x[:, :3], y)
     for _ in range(2):
-        model(x).sum().backward()
-        model.zero_grad()
+        step(x, y)
     printed = capsys.readouterr().out
     assert (printed.count("is not one graph"), printed.count("Remate plan")) == (1, 1)
 
 
-def test_the_failed_trace_keeps_no_output():
+@pytest.mark.parametrize("backend", ["eager", "inductor"])
+def test_a_dropped_output_is_freed_at_once(backend):
     def one_pass():
         output = model(x)
         return weakref.ref(output)
 
     model, x, _ = perceptron(Branch())
-    remate.torch.limit_memory(model, "80%", verbose=0)
+    remate.torch.limit_memory(model, "80%", backend=backend, verbose=0)
     assert one_pass()() is None
 
 
@@ -175,9 +146,7 @@ class Attention(nn.Module):
         return self.head(x).mean(1)
 
 
-@pytest.mark.parametrize(
-    ("interface", "count"), [("limit_memory", 100), ("compile_step", 12), ("eager", 12)]
-)
+@pytest.mark.parametrize(("interface", "count"), [("limit_memory", 100), ("compile_step", 12)])
 def test_many_lengths_share_a_capture_and_a_few_searches(interface, count):
     lengths = random.Random(0).sample(range(100, 200), count)
     batches = [(labels(8, length, below=50), labels(8)) for length in lengths]

@@ -1,9 +1,6 @@
 """The model as `limit_memory` leaves it, and its examples."""
 
-import copy
 import gc
-import inspect
-import io
 import subprocess
 import sys
 import weakref
@@ -11,35 +8,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch import nn
 
 from remate.torch import limit_memory
-from torch_checks import size_of, was_recomputed
+from torch_checks import size_of
 from torch_models import perceptron
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-
-
-def test_model_is_untouched_and_remove_undoes_it():
-    model, x, _ = perceptron()
-    attributes, signature = set(vars(model)), inspect.signature(model.forward)
-    keys, plain_node = list(model.state_dict()), model(x).grad_fn.name()
-    limit_memory(model, "1GiB", verbose=0)
-    limit = limit_memory(model, "75%", verbose=0)
-    assert model.forward(x).grad_fn.name() != plain_node
-    assert was_recomputed(limit.plan)
-    assert (type(model), list(model.state_dict())) == (nn.Sequential, keys)
-    assert inspect.signature(model.forward) == signature
-
-    saved = io.BytesIO()
-    torch.save(model, saved)
-    assert b"remate" not in saved.getvalue()
-    loaded = torch.load(io.BytesIO(saved.getvalue()), weights_only=False)
-    copied = copy.deepcopy(model)
-    limit.remove()
-    for plain in (loaded, copied, model):
-        assert set(vars(plain)) == attributes
-        assert plain(x).grad_fn.name() == plain_node
 
 
 def test_no_grad_runs_as_before():

@@ -8,11 +8,11 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 import remate
-from remate.torch import measure
-from torch_checks import Trainee, any_device, check, limited, size_of, was_recomputed
+from remate.torch import limit_memory, measure
+from torch_checks import Trainee, any_device, check, size_of, was_recomputed
 from torch_models import DEVICE, llama, perceptron, tower
 
-pytestmark = [any_device, pytest.mark.parametrize("interface", ["limit_memory", "eager"])]
+pytestmark = any_device
 
 
 def stateful_perceptron():
@@ -25,7 +25,7 @@ def wide_perceptron():
     return model, torch.randn(256, 256), torch.randint(256, (256,))
 
 
-def check_loop(interface, backward, budget="5.5MB", setup=None, **options):
+def check_loop(backward, budget="5.5MB", setup=None, **options):
     """`backward(model, x, y)` returns the loss once it has left the gradients."""
 
     def with_backward(_, trainee):
@@ -37,10 +37,12 @@ def check_loop(interface, backward, budget="5.5MB", setup=None, **options):
 
         return step
 
-    return check(interface, setup or stateful_perceptron(), budget, wrap=with_backward, **options)
+    return check(
+        "limit_memory", setup or stateful_perceptron(), budget, wrap=with_backward, **options
+    )
 
 
-def test_accumulation_holds_no_second_set_of_gradients(interface):
+def test_accumulation_holds_no_second_set_of_gradients():
     def backward(model, x, y):
         for _ in range(2):
             loss = cross_entropy(model(x), y)
@@ -48,11 +50,11 @@ def test_accumulation_holds_no_second_set_of_gradients(interface):
         return loss
 
     setup = wide_perceptron()
-    limit = check_loop(interface, backward, "min", setup)
+    limit = check_loop(backward, "min", setup)
     assert limit.plan.peak_bytes < 5 * size_of(list(setup[0].parameters()))
 
 
-def test_a_loop_that_holds_the_previous_outputs(interface):
+def test_a_loop_that_holds_the_previous_outputs():
     def holding(_, trainee):
         def steps(x, y):
             for _ in range(2):
@@ -64,10 +66,10 @@ def test_a_loop_that_holds_the_previous_outputs(interface):
 
         return steps
 
-    check(interface, llama(), "min", wrap=holding)
+    check("limit_memory", llama(), "min", wrap=holding)
 
 
-def test_gradients_cleared_between_forward_and_backward(interface):
+def test_gradients_cleared_between_forward_and_backward():
     def late_zeroing(_, trainee):
         def step(x, y):
             loss = trainee.loss(x, y)
@@ -78,19 +80,19 @@ def test_gradients_cleared_between_forward_and_backward(interface):
 
         return step
 
-    check(interface, stateful_perceptron(), "5.5MB", wrap=late_zeroing)
+    check("limit_memory", stateful_perceptron(), "5.5MB", wrap=late_zeroing)
 
 
-def test_two_forward_passes_before_one_backward(interface):
+def test_two_forward_passes_before_one_backward():
     def backward(model, x, y):
         loss = (model(x) * model(x.flip(0))).mean()
         loss.backward()
         return loss
 
-    check_loop(interface, backward, bound="budget_bytes")
+    check_loop(backward, bound="budget_bytes")
 
 
-def test_retain_graph_and_a_gradient_of_another_layout(interface):
+def test_retain_graph_and_a_gradient_of_another_layout():
     def backward(model, x, y):
         output = model(x)
         output.sum().backward(retain_graph=True)
@@ -100,7 +102,7 @@ def test_retain_graph_and_a_gradient_of_another_layout(interface):
             output.sum().backward()
         return loss
 
-    check_loop(interface, backward, bound="budget_bytes")
+    check_loop(backward, bound="budget_bytes")
 
 
 class TwoHeads(nn.Module):
@@ -113,10 +115,10 @@ class TwoHeads(nn.Module):
         return self.left(hidden), self.right(hidden), hidden.argmax(1)
 
 
-def test_unused_output_leaves_none_and_the_input_gets_its_gradient(interface):
+def test_unused_output_leaves_none_and_the_input_gets_its_gradient():
     eager, ours = TwoHeads().to(DEVICE), TwoHeads().to(DEVICE)
     ours.load_state_dict(eager.state_dict())
-    limit = limited(interface, ours, "75%")
+    limit = limit_memory(ours, "75%", verbose=0)
     source = torch.randn(2048, 64, device=DEVICE, requires_grad=True)
     gradients = []
     for model in (eager, ours):
@@ -128,9 +130,9 @@ def test_unused_output_leaves_none_and_the_input_gets_its_gradient(interface):
     torch.testing.assert_close(*gradients, rtol=0, atol=0)
 
 
-def test_changes_between_forward_and_backward_are_never_silent(interface):
+def test_changes_between_forward_and_backward_are_never_silent():
     model, x, _ = perceptron()
-    limited(interface, model, "75%")
+    limit_memory(model, "75%", verbose=0)
     loss = model(x).square().mean()
     x += 1
     with pytest.raises(RuntimeError, match="inplace"):
@@ -139,24 +141,29 @@ def test_changes_between_forward_and_backward_are_never_silent(interface):
         torch.autograd.grad(model(x).square().mean(), list(model.parameters()), create_graph=True)
 
 
-def test_reserve_covers_a_larger_loss(interface):
+def test_the_loss_is_planned_with_the_model():
     def backward(model, x, y):
         loss = model(x).repeat(1, 8).softmax(1).square().mean()
         loss.backward()
         return loss
 
-    for reserve, holds in ((None, False), ("3.5MB", True)):
-        trainee = Trainee(*perceptron())
-        _, limit = trainee.budgeted(interface, "6MB", reserve=reserve)
-        train = lambda x, y, model=trainee.model: backward(model, x, y)  # noqa: E731
-        train(trainee.x, trainee.y)  # an eager first pass keeps nothing for backward
-        trainee.model.zero_grad()
-        assert (trainee.peak_of(train, trainee.x, trainee.y) <= limit.plan.budget_bytes) == holds
+    check_loop(backward, "5MB", perceptron())
 
 
-def test_memory_is_flat_when_some_passes_get_no_backward(interface):
+def test_reserve_is_added_to_the_resident_bytes():
+    model, x, _ = perceptron()
+    resident = []
+    for reserve in (None, "3MB"):
+        limit = limit_memory(model, "1GiB", reserve=reserve, verbose=0)
+        model(x).sum().backward()
+        model.zero_grad()
+        resident.append(limit.plan.resident_bytes)
+    assert resident[1] - resident[0] == 3_000_000
+
+
+def test_memory_is_flat_when_some_passes_get_no_backward():
     trainee = Trainee(*stateful_perceptron())
-    trainee.budgeted(interface, "5.5MB")
+    trainee.budgeted("limit_memory", "5.5MB")
     model, optimizer = trainee.model, trainee.optimizer
 
     def loop(steps):
@@ -179,7 +186,7 @@ def test_memory_is_flat_when_some_passes_get_no_backward(interface):
     assert held + long <= 5_500_000
 
 
-def test_grad_scaler_with_clipping_and_an_overflow(interface):
+def test_grad_scaler_with_clipping_and_an_overflow():
     def scaled(_, trainee):
         scaler = torch.amp.GradScaler(DEVICE, init_scale=2.0**26, backoff_factor=2.0**-12)
 
@@ -197,20 +204,20 @@ def test_grad_scaler_with_clipping_and_an_overflow(interface):
 
         return step
 
-    check(interface, perceptron(), "80%", wrap=scaled)
+    check("limit_memory", perceptron(), "80%", wrap=scaled)
 
 
-def test_two_passes_while_gradients_accumulate(interface):
+def test_two_passes_while_gradients_accumulate():
     def backward(model, x, y):
         for _ in range(2):
             loss = (model(x) * model(x.flip(0))).mean()
             loss.backward()
         return loss
 
-    check_loop(interface, backward, "min", wide_perceptron(), bound="budget_bytes")
+    check_loop(backward, "min", wide_perceptron(), bound="budget_bytes")
 
 
-def test_generator_and_discriminator(interface):
+def test_generator_and_discriminator():
     """The limited discriminator sees two batches for its own step, and one for the generator's."""
     noise, real = torch.randn(2, 2048, 16, device=DEVICE)
     results = []
@@ -218,8 +225,8 @@ def test_generator_and_discriminator(interface):
         torch.manual_seed(0)
         maker, critic = nn.Linear(16, 16).to(DEVICE), stateful_perceptron()[0]
         optimizers = [torch.optim.SGD(each.parameters(), 0.1) for each in (maker, critic)]
-        limit = budget and limited(
-            interface, critic, budget, optimizer=optimizers[1], reserve="1MB"
+        limit = budget and limit_memory(
+            critic, budget, optimizer=optimizers[1], reserve="1MB", verbose=0
         )
 
         def train(maker=maker, critic=critic, optimizers=optimizers):
@@ -249,7 +256,7 @@ class Adapted(nn.Module):
         return x + self.adapters[self.active](x)
 
 
-def test_adapter_switched_between_two_forward_passes(interface):
+def test_adapter_switched_between_two_forward_passes():
     def backward(model, x, y):
         losses = []
         for model[2].active in ("policy", "critic"):
@@ -257,11 +264,11 @@ def test_adapter_switched_between_two_forward_passes(interface):
         sum(losses).backward()
         return losses[0]
 
-    check_loop(interface, backward, "6MB", perceptron(Adapted()), bound="budget_bytes")
+    check_loop(backward, "6MB", perceptron(Adapted()), bound="budget_bytes")
 
 
 @pytest.mark.parametrize("kind", ["forward", "backward", "tensor", "parameter"])
-def test_hooks_added_later_run_once_a_step(interface, kind):
+def test_hooks_added_later_run_once_a_step(kind):
     calls = []
 
     def hooked(train, trainee):
@@ -289,12 +296,12 @@ def test_hooks_added_later_run_once_a_step(interface, kind):
 
         return step
 
-    check(interface, perceptron(), "5MB", wrap=hooked, bound="budget_bytes")
+    check("limit_memory", perceptron(), "5MB", wrap=hooked, bound="budget_bytes")
     assert calls == [[kind] * 2] * 2
 
 
-def test_torch_func_is_refused(interface):
+def test_torch_func_is_refused():
     model, x, _ = perceptron()
-    limited(interface, model, "1GiB")
+    limit_memory(model, "1GiB", verbose=0)
     with pytest.raises(remate.UnsupportedError, match=r"torch\.func"):
         torch.func.grad(lambda x: model(x).sum())(x)

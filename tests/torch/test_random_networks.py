@@ -79,7 +79,7 @@ class RandomNetwork(nn.Module):
 def test_budget_holds_and_training_is_unchanged(seed):
     dice = random.Random(seed)
     setup = RandomNetwork(dice), torch.randn(32, WIDTH, WIDTH, WIDTH), labels(32)
-    interface = ["compile_step", "limit_memory", "eager"][seed % 3]
+    interface = ["compile_step", "limit_memory"][seed % 2]
     optimizer = dice.choice(OPTIMIZERS)
     plan = check(interface, setup, "min", optimizer=optimizer).plan
 

@@ -16,7 +16,6 @@ from torch_checks import Trainee, any_device, check, cpu_only, repeated_kinds
 from torch_models import DEVICE, labels, perceptron
 
 pytestmark = any_device
-both = pytest.mark.parametrize("interface", ["limit_memory", "compile_step"])
 LOGITS_BYTES = 1024 * 2000 * 4
 
 
@@ -37,9 +36,8 @@ class Assorted(nn.Module):
         return functional.pad((y * 3).softmax(-1) + (y * 2).log_softmax(-1), (0, 3))
 
 
-@both
-def test_each_op_that_may_overwrite_gives_the_same_bits(interface, tmp_path):
-    planned = check(interface, perceptron(Assorted()), "min")
+def test_each_op_that_may_overwrite_gives_the_same_bits(tmp_path):
+    planned = check("compile_step", perceptron(Assorted()), "min")
     kinds = {op["kind"] for op in ops_of(planned, tmp_path) if op.get("reuses")}
     listed = [*overwriting._ELEMENTWISE, *(overwriting._ROWWISE if DEVICE == "cpu" else ())]
     assert {op.overloadpacket.__name__ for op in listed if hasattr(op, "overloadpacket")} <= kinds

@@ -12,7 +12,7 @@ from torch_models import DEVICE, labels, perceptron, tower
 
 pytestmark = [
     any_device,
-    pytest.mark.parametrize("interface", ["limit_memory", "compile_step", "eager"]),
+    pytest.mark.parametrize("interface", ["limit_memory", "compile_step"]),
 ]
 
 
@@ -130,6 +130,7 @@ class Checkpointed(nn.Module):
         return checkpoint(self.body, x, use_reentrant=self.use_reentrant)
 
 
+@pytest.mark.filterwarnings("ignore:Remate could not measure CheckpointFunction")
 def test_the_models_own_checkpoints_are_replaced(interface):
     check(interface, perceptron(Checkpointed(True), Checkpointed(False)), "60%")
 
@@ -157,7 +158,7 @@ def test_eval_and_a_changed_attribute_are_noticed(interface):
 
 
 def test_smaller_and_larger_batches_stay_within_the_budget(interface):
-    bound = "budget_bytes" if interface == "eager" else "peak_bytes"
+    bound = "budget_bytes" if interface == "limit_memory" else "peak_bytes"
     batches = [(torch.randn(size, 16), labels(size)) for size in (1500, 1, 2048, 1500)]
     planned = check(interface, perceptron(), "4MB", batches=batches, bound=bound)
     assert planned.plan.budget_bytes == 4_000_000
@@ -189,8 +190,7 @@ def test_impossible_budget_changes_nothing_and_names_one_that_works(interface):
     random_state = torch.get_rng_state()
     with pytest.raises(remate.BudgetError, match="resident") as caught:
         trainee.budgeted(interface, "1MB")[0](trainee.x, trainee.y)
-    if interface != "eager":  # there the first forward pass is how Remate finds out
-        assert torch.equal(torch.get_rng_state(), random_state)
-        assert differences(trainee.model.state_dict(), setup[0].state_dict()) == []
+    assert torch.equal(torch.get_rng_state(), random_state)
+    assert differences(trainee.model.state_dict(), setup[0].state_dict()) == []
     assert all(map(torch.equal, trainee.model.parameters(), setup[0].parameters()))
     check(interface, setup, caught.value.smallest_budget)

@@ -47,25 +47,17 @@ def differences(ours, theirs):
     """The names under which two dicts of tensors or None are not the same, bit for bit."""
 
     def bits(tensor):
-        if tensor is None:
-            return None
-        return tensor.dtype, tensor.shape, tensor.reshape(-1).clone().view(torch.uint8).tolist()
+        dense = tensor.detach().to_dense().resolve_conj().resolve_neg()
+        return dense.reshape(-1).clone(memory_format=torch.contiguous_format).view(torch.uint8)
 
     def same(left, right):
-        if left is None or right is None or left.numel() < 4096:
-            return bits(left) == bits(right)
-        return left.dtype == right.dtype and torch.equal(left, right)
+        if left is None or right is None:
+            return left is right
+        is_alike = (left.dtype, left.shape) == (right.dtype, right.shape)
+        return is_alike and torch.equal(bits(left), bits(right))
 
     assert ours.keys() == theirs.keys()
     return [name for name in ours if not same(ours[name], theirs[name])]
-
-
-def limited(interface, model, budget, **options):
-    """The interface "eager" is `limit_memory` as it treats a model that is not one graph."""
-    limit = remate.torch.limit_memory(model, budget, verbose=0, **options)
-    if interface == "eager":
-        limit._compiled = None
-    return limit
 
 
 class Trainee:
@@ -90,8 +82,8 @@ class Trainee:
     def budgeted(self, interface, budget, **options):
         """A function of x and y that trains, and the object that has its plan."""
         if interface != "compile_step":
-            limit = limited(interface, self.model, budget, optimizer=self.optimizer, **options)
-            return self.loop_step, limit
+            options |= {"optimizer": self.optimizer, "verbose": 0}
+            return self.loop_step, remate.torch.limit_memory(self.model, budget, **options)
         loss = None if self.y is None else cross_entropy
         step = remate.torch.compile_step(
             self.model, loss, self.optimizer, budget, verbose=0, **options

@@ -15,7 +15,7 @@ _REMEDIES = {
     "past_key_values": ("a key/value cache", "set model.config.use_cache = False"),
     "hidden_states": ("every layer's hidden states", "pass output_hidden_states=False"),
     "attentions": ("every layer's attention weights", "pass output_attentions=False"),
-    "logits": ("logits beside its loss", "train with compile_step(model, None, optimizer)"),
+    "logits": ("logits beside its loss", "keep only the loss, as in model(**batch).loss"),
 }
 
 
@@ -45,15 +45,20 @@ def _tensors_held_by(value: Any, depth: int = 4) -> Iterator[torch.Tensor]:
             yield from _tensors_held_by(vars(leaf), depth - 1)
 
 
-def pinned_outputs(outputs: Any, plan: _core.Plan) -> Iterator[str]:
-    """A line for each large output of a Hugging Face model that training does not need."""
+def output_sizes(outputs: Any) -> dict[str, int]:
+    """The bytes of those outputs of a Hugging Face model that training does not need."""
     if not isinstance(outputs, Mapping):
-        return
-    for key, (what, remedy) in _REMEDIES.items():
-        size = distinct_bytes(_tensors_held_by(outputs.get(key)))
-        is_needed = key == "logits" and outputs.get("loss") is None
-        if not is_needed and size > _NOTABLE_SHARE * (plan.peak_bytes - plan.resident_bytes):
+        return {}
+    keys = [key for key in _REMEDIES if key != "logits" or outputs.get("loss") is not None]
+    return {key: distinct_bytes(_tensors_held_by(outputs.get(key))) for key in keys}
+
+
+def pinned_outputs(sizes: Mapping[str, int], plan: _core.Plan) -> Iterator[str]:
+    """A line for each of them that is large."""
+    for key, size in sizes.items():
+        what, remedy = _REMEDIES[key]
+        if size > _NOTABLE_SHARE * (plan.peak_bytes - plan.resident_bytes):
             yield (
-                f"the model returns {what}, which pins {_core.format_bytes(size)} throughout "
-                f"backward. To drop that, {remedy}."
+                f"the model returns {what}, which pins {_core.format_bytes(size)} for as long as "
+                f"your loop holds it. To drop that, {remedy}."
             )

@@ -43,5 +43,9 @@ class Layout:
         pairs = zip(self.shape, self.strides, strict=True)
         return (1 + sum((size - 1) * stride for size, stride in pairs)) * self.dtype.itemsize
 
+    def zeros(self) -> torch.Tensor:
+        flat = torch.zeros(self.bytes // self.dtype.itemsize, dtype=self.dtype, device=self.device)
+        return flat.as_strided(self.shape, self.strides)
+
     def empty(self) -> torch.Tensor:
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)

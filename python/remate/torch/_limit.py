@@ -1,7 +1,7 @@
 """Keeps the user's own training loop within a budget."""
 
 import functools
-from collections.abc import Callable
+import weakref
 from typing import Any
 
 import torch
@@ -9,22 +9,109 @@ from torch.optim import Optimizer
 
 from remate import _core
 from remate.torch import _advice
-from remate.torch._compat import distributed, private
-from remate.torch._eager.engine import EagerEngine
+from remate.torch._compat import distributed, modes
 from remate.torch._memory import optimizers
 from remate.torch._memory.loop import Loop
 from remate.torch._planning import make_planner
-from remate.torch._trace import dynamo
+from remate.torch._tape import module_hooks, scope
+from remate.torch._tape.engine import TapeEngine
+from remate.torch._tape.guard import Guard
 from remate.torch._trace.region import NotOneGraphError
 from remate.torch._trace.traced_module import CompiledEngine
 
-_OWNER = "_remate_limit"
+
+class _Enforcer:
+    """It lasts as long as the model does, and holds it only weakly."""
+
+    def __init__(self, loop: Loop) -> None:
+        self._loop = loop
+        self._guard = Guard(loop.model)
+        self.engine = TapeEngine(loop, self._guard.note_backward)
+        self._compiled: CompiledEngine | None = None
+        self._is_traceable = True
+        self._bypass: weakref.ref[scope.Call] | None = None
+        self._follow_model()
+        if modes.is_compiled_in_place(loop.model):
+            self._honour_compile()
+        elif loop.planner.uses_inductor:
+            self._trace_calls()
+
+    def _follow_model(self) -> None:
+        with modes.without_function_modes():
+            _advice.check_parameters(self._loop.model)
+            self.engine.name_layers()
+            self._guard.cover_parameters()
+
+    def before_call(self, module: torch.nn.Module) -> None:
+        self._guard.is_off = False
+        if not scope.has_open_tape(self.engine):
+            self._follow_model()
+        if module is self._loop.model and modes.is_compiled_in_place(module):
+            self._honour_compile()
+        elif self._loop.planner.uses_inductor and self._is_traceable:
+            self._loop.planner.say_once(
+                "Inductor is not used, since the model is not called as a whole, as in model(x)."
+            )
+
+    def before_compiled_call(self, call: scope.Call) -> None:
+        self._bypass = weakref.ref(call)
+        self._honour_compile()
+
+    def _honour_compile(self) -> None:
+        if not self._loop.planner.uses_inductor:
+            self._loop.planner.use_inductor()
+            self._loop.planner.say_once(
+                'the model is under torch.compile, which for training means backend="inductor".'
+            )
+        self._trace_calls()
+
+    def _trace_calls(self) -> None:
+        """Copies of the model leave this attribute out, as they do for `model.compile()`."""
+        model = self._loop.model
+        if (present := modes.compiled_call(model)) is None or modes.is_compiled_in_place(model):
+            modes.set_compiled_call(model, functools.partial(self._call, model, present))
+
+    def _call(self, model: torch.nn.Module, users: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """`users` is what `model.compile()` made, which serves evaluation."""
+        plain = modes.plain_call(model)
+        if torch.compiler.is_dynamo_compiling():
+            return plain(*args, **kwargs)
+        scope.unwind()
+        if not module_hooks.is_for_training():
+            return (users or plain)(*args, **kwargs)
+        if self._bypass and (bypass := self._bypass()):
+            bypass.undo.close()  # Dynamo is ours from here on
+        if not self._is_traceable:
+            return plain(*args, **kwargs)
+        _advice.check_context()
+        try:
+            if distributed.has_shards(model):
+                raise NotOneGraphError("FSDP gathers its weights as it runs")
+            self._compiled = self._compiled or CompiledEngine(self._loop)
+            self._guard.is_off = True
+            return self._compiled(plain, args, kwargs)
+        except NotOneGraphError as error:
+            note = error.note()
+        self._is_traceable = False
+        try:
+            outputs = plain(*args, **kwargs)
+        except Exception:  # the fault was the user's, so the next call may have a trace
+            self._is_traceable = True
+            raise
+        self._loop.planner.note_eager(note)
+        return outputs
+
+    def remove(self) -> None:
+        model = self._loop.model
+        self._guard.remove()
+        call = modes.compiled_call(model)
+        if isinstance(call, functools.partial) and call.func == self._call:
+            modes.set_compiled_call(model, call.args[1])
+        if module_hooks.limit_of(model) is self:
+            module_hooks.remove(model)
 
 
-def _entry_point(model: torch.nn.Module) -> str:
-    """Lightning's trainer calls `training_step`, which need not call `forward`."""
-    is_trained_so = private.is_lightning_module(model) and model.automatic_optimization
-    return "training_step" if is_trained_so else "forward"
+modes.never_compile(_Enforcer._call, inside=False)
 
 
 class Limit:
@@ -32,79 +119,27 @@ class Limit:
 
     def __init__(self, loop: Loop) -> None:
         self._loop, self._model = loop, loop.model
-        self._entry = _entry_point(loop.model)
-        # A training step logs as it goes, so it is never one graph.
-        self._compiled = CompiledEngine(loop) if self._entry == "forward" else None
-        self._eager = EagerEngine(loop)
-        self._has_advised = False
-        self._patches = self._make_patches(getattr(loop.model, self._entry))
-        attributes = vars(loop.model)
-        self._replaced = {key: attributes[key] for key in self._patches if key in attributes}
-        attributes.update(self._patches)
+        self._enforcer = _Enforcer(loop)
+        module_hooks.add(loop.model, self._enforcer)
 
     @property
     def plan(self) -> _core.Plan | None:
-        """The plan that the latest pass followed; None before the first."""
-        return self._loop.latest[0] if self._loop.latest else None
+        """The plan that the latest backward followed; None before the first forward.
+
+        Until the first backward it is an estimate, which has no loss in it.
+        """
+        latest = self._enforcer.engine.latest
+        return latest[0] if latest else None
 
     @property
     def graph(self) -> _core.Graph | None:
         """The graph of that plan, with the measured costs."""
-        return self._loop.latest[1] if self._loop.latest else None
+        latest = self._enforcer.engine.latest
+        return latest[1] if latest else None
 
     def remove(self) -> None:
-        """Put the model back as it was. A backward that is still to come works."""
-        self._restore(vars(self._model))
-        self._patches = {}
-
-    def _restore(self, attributes: dict[str, Any]) -> None:
-        for key, patch in self._patches.items():
-            if attributes.get(key) is patch:
-                del attributes[key]
-                attributes.update({key: self._replaced[key]} if key in self._replaced else {})
-
-    def _make_patches(self, original: Callable[..., Any]) -> dict[str, Any]:
-        planned = torch.compiler.disable(self._call, recursive=False)
-
-        @functools.wraps(original)
-        def forward(*args: Any, **kwargs: Any) -> Any:
-            if dynamo.state.is_running or not torch.is_grad_enabled() or not self._patches:
-                return original(*args, **kwargs)
-            return planned(original, args, kwargs)
-
-        def get_state() -> Any:
-            """Copies and saved files are of the model alone."""
-            state = dict(type(self._model).__getstate__(self._model))
-            self._restore(state)
-            return state
-
-        vars(forward)[_OWNER] = self
-        return {self._entry: forward, "__getstate__": get_state}
-
-    def _call(self, original: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        _advice.check_context()
-        if self.plan is None:
-            _advice.check_parameters(self._model)
-            if distributed.has_shards(self._model):
-                self._compiled = None
-        outputs = self._run(original, args, kwargs)
-        if not self._has_advised and self.plan is not None:
-            self._has_advised = True
-            for line in _advice.pinned_outputs(outputs, self.plan):
-                self._loop.planner.say_once(line)
-        return outputs
-
-    def _run(self, original: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if self._compiled is None:
-            return self._eager(original, args, kwargs)
-        try:
-            return self._compiled(original, args, kwargs)
-        except NotOneGraphError as error:
-            note = error.note()
-        outputs = self._eager(original, args, kwargs)  # if the fault is the user's, this says so
-        self._compiled = None
-        self._loop.planner.note_eager(note)
-        return outputs
+        """Lift the limit. A backward that is still to come works."""
+        self._enforcer.remove()
 
 
 def _reserve_bytes(reserve: int | str | None) -> int | None:
@@ -114,6 +149,13 @@ def _reserve_bytes(reserve: int | str | None) -> int | None:
         return _core.parse_size(reserve)
     except ValueError as error:
         raise ValueError(f"reserve must be a size: {error}") from None
+
+
+def _unwrapped(model: torch.nn.Module) -> torch.nn.Module:
+    if isinstance(model, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
+        return _unwrapped(model.module)
+    inner = modes.compiled_module(model)
+    return model if inner is None else _unwrapped(inner)
 
 
 def limit_memory(
@@ -127,14 +169,14 @@ def limit_memory(
     time_limit: float | None = None,
     seed: int = 0,
 ) -> Limit:
-    """Change `model` in place so that a loop of forward, backward and step fits in `budget`.
+    """Keep each training step of `model` within `budget`: forward, loss, backward and update.
 
-    `budget` is bytes, "8GiB", "50%", "min" or "auto". It covers the model, the state and step of
-    `optimizer` (the object or its name) and `reserve`, the bytes set aside for your loss: by
-    default what a cross-entropy on the output takes. The model plans on its first call with
-    gradients enabled, and again for each new shape; `time_limit` and `seed` go to the planner.
-    `backend="inductor"` fuses kernels, which changes the rounding. `verbose=0` prints nothing.
-    An earlier limit on the model is replaced.
+    `budget` is bytes, "8GiB", "50%", "min" or "auto". It also covers the state and step of
+    `optimizer` (the object or its name), and `reserve`, the bytes of any other tensors that you
+    hold. A step begins when the model or any module in it is called with gradients on. It is
+    planned when backward is called, which raises BudgetError if nothing fits; `time_limit` and
+    `seed` go to the planner. `backend="inductor"` fuses kernels, which changes the rounding.
+    `verbose=0` prints nothing. An earlier limit on the model is replaced.
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
@@ -142,11 +184,10 @@ def limit_memory(
         optimizers.optimizer_class(optimizer)
     elif not isinstance(optimizer, Optimizer):
         raise TypeError(f"optimizer must be a torch.optim object or its name, not {optimizer!r}")
-    if isinstance(model, torch.nn.parallel.DistributedDataParallel):
-        model = model.module
+    model = _unwrapped(model)
     _advice.check_parameters(model)
     planner = make_planner(budget, verbose, time_limit, seed, backend)
     loop = Loop(model, planner, optimizer, _reserve_bytes(reserve))
-    if earlier := getattr(getattr(model, _entry_point(model)), _OWNER, None):
+    if isinstance(earlier := module_hooks.limit_of(model), _Enforcer):
         earlier.remove()
     return Limit(loop)

@@ -24,8 +24,14 @@ def kind_of(op: Any) -> str:
 
 
 @functools.cache
+def is_aten(op: Any) -> bool:
+    """Not another library's op, and not a higher-order one such as `flex_attention`."""
+    return bool(op.namespace == "aten" and hasattr(op, "overloadpacket"))
+
+
+@functools.cache
 def rule_of(op: Any) -> _core.AtenRule:
-    return _core.aten_rule(kind_of(op) if op.namespace == "aten" else "")
+    return _core.aten_rule(kind_of(op) if is_aten(op) else "")
 
 
 def is_collective(op: Any) -> bool:
@@ -34,13 +40,37 @@ def is_collective(op: Any) -> bool:
 
 @functools.cache
 def only_views(op: Any) -> bool:
+    if not is_aten(op):
+        return False
     changes_layout = torch.Tag.inplace_view in op.tags and not kind_of(op).startswith("resize")
-    return bool(op.is_view or changes_layout)
+    return bool(op.is_view or changes_layout or rule_of(op).hides_view)
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
     is_plain = tensor.layout == torch.strided and not tensor.is_quantized and not tensor.is_nested
     return is_plain and not private.has_own_dispatch(tensor)
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether a storage and a layout are all that there is to it."""
+    return is_dense(tensor) and not tensor.is_meta and private.has_storage(tensor)
+
+
+def dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The tensors whose storages hold its data."""
+    if private.has_own_dispatch(tensor):
+        return [part for inner in private.inner_tensors(tensor) for part in dense_parts(inner)]
+    if tensor.layout != torch.strided:
+        return private.sparse_parts(tensor)
+    return [tensor] if not tensor.is_meta and private.has_storage(tensor) else []
+
+
+def bytes_of(tensor: torch.Tensor) -> int:
+    return sum(part.nbytes for part in dense_parts(tensor))
+
+
+def is_continuous(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
 
 
 def is_decision(op: Any, results: Sequence[Any]) -> bool:
@@ -65,6 +95,8 @@ class Effects:
 
 def effects_of(op: Any, args: Any, kwargs: Any) -> Effects:
     effects, named = Effects(), {}
+    if not hasattr(op, "overloadpacket"):  # a higher-order op has no schema
+        return effects
     for name, value, is_written in private.named_arguments(op, args, kwargs):
         named[name] = value
         if is_written:

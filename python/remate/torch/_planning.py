@@ -9,6 +9,7 @@ from remate import _core
 from remate._batches import batch_size_of
 from remate._planner import Planner
 from remate._probing import Probe
+from remate.torch import _ops
 from remate.torch._compat import private
 from remate.torch._compat.distributed import is_first_rank
 from remate.torch._measure.probe import Prober
@@ -25,7 +26,7 @@ def distinct_bytes(tensors: Iterable[torch.Tensor]) -> int:
     """Shared storages count once. A batch cut from a large tensor counts only its own part."""
     parts: dict[int, dict[tuple[object, ...], int]] = {}
     whole = {}
-    for tensor in tensors:
+    for tensor in (part for each in tensors for part in _ops.dense_parts(each) or [each]):
         storage = private.storage_id(tensor)
         whole[storage] = tensor.untyped_storage().nbytes()
         parts.setdefault(storage, {})[tensor.storage_offset(), tensor.shape] = tensor.nbytes
@@ -127,6 +128,13 @@ class OutlinePlanner:
     def uses_inductor(self) -> bool:
         return self._fuser is not None
 
+    def use_inductor(self) -> None:
+        self._fuser = Fuser()
+
+    def estimate(self, graph: _core.Graph, device: torch.device) -> _core.Plan:
+        """A plan that nothing will follow, and that leaves the budget as it is."""
+        return self._planner.estimate(graph, lambda: devices.free_bytes(device))
+
     def say_once(self, text: str) -> None:
         self._planner.say_once(text)
 
@@ -142,20 +150,23 @@ class OutlinePlanner:
         device: torch.device,
         own_bytes: int,
         *,
-        batch: Sequence[torch.Tensor] = (),
+        batch_size: int | None = None,
         orders: list[list[int]] | None = None,
+        is_revision: bool = False,
     ) -> _core.Plan:
-        """`own_bytes` of its tensors exist already. With `orders`, the plan is one of those."""
+        """`own_bytes` of its tensors exist already. With `orders`, the plan is one of those.
+
+        A revision is of the same step as the graph before it, so a share does not grow with it.
+        """
 
         def usable_bytes() -> int:
             _core.trim_heap()  # what probing left behind is free
             return devices.free_bytes(device) + own_bytes
 
         if orders is None:
-            batch_size = batch_size_of(each.shape for each in batch)
-            plan = self._planner.plan(graph, usable_bytes, batch_size)
+            plan = self._planner.plan(graph, usable_bytes, batch_size, is_revision=is_revision)
         else:
-            plan = self._planner.choose(graph, usable_bytes, orders)
+            plan = self._planner.choose(graph, usable_bytes, orders, is_revision=is_revision)
         if device.type == "cpu" and plan.peak_bytes > self._highest_peak:
             self._highest_peak = plan.peak_bytes
             _core.trim_heap()
@@ -170,8 +181,8 @@ class OutlinePlanner:
         capture = build(outline, names)
         graph = capture.graph
         ours = owned_bytes + distinct_bytes([*outline.inputs, *outline.held])
-        batch = [each for each in outline.inputs if id(each) not in names]
-        plan = self.plan_graph(graph, device, ours, batch=batch)
+        batch_size = batch_size_of(each.shape for each in outline.inputs if id(each) not in names)
+        plan = self.plan_graph(graph, device, ours, batch_size=batch_size)
         constants = list(outline.trace.constants.values())
         program = capture.lower(plan)
         residents = dict(zip(outline.trace.inputs, outline.inputs, strict=True))

@@ -1,5 +1,6 @@
 """The whole training step, update included, under one plan."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -11,7 +12,6 @@ from remate import _core
 from remate._errors import BudgetError, UnsupportedError
 from remate.torch import _advice
 from remate.torch._compat import distributed, private
-from remate.torch._eager.engine import EagerEngine
 from remate.torch._memory import optimizers
 from remate.torch._memory.loop import Loop
 from remate.torch._planning import (
@@ -19,6 +19,8 @@ from remate.torch._planning import (
     Planned,
     make_planner,
 )
+from remate.torch._tape.engine import TapeEngine
+from remate.torch._tape.module_hooks import record_call
 from remate.torch._trace import dynamo
 from remate.torch._trace.objective import (
     NO_GRADIENT,
@@ -62,7 +64,7 @@ class Step:
         )
         self._exact = exact
         self._variants: WeakKeyDictionary[Region, dict[Any, Planned]] = WeakKeyDictionary()
-        self._eager: EagerEngine | None = None
+        self._tape: TapeEngine | None = None
         self._latest: tuple[_core.Plan, _core.Graph] | None = None
         self._needs_one_graph = needs_one_graph
         self._steps_taken = 0
@@ -86,7 +88,7 @@ class Step:
         call = self._model, self._loss, predictions, args, kwargs
         _advice.check_context()
         outputs, loss = (
-            self._train(call) if self._eager is None else self._train_eagerly(self._eager, call)
+            self._train(call) if self._tape is None else self._train_on_tape(self._tape, call)
         )
         return (outputs, loss) if predictions else loss
 
@@ -103,22 +105,22 @@ class Step:
                 if self._steps_taken == before:
                     raise dynamo.never_ran()
                 return results
-        engine = EagerEngine(Loop(self._model, self._planner, self._optimizer, reserve=0))
-        results = self._train_eagerly(engine, call)
-        self._eager = engine
+        engine = TapeEngine(Loop(self._model, self._planner, self._optimizer, reserve=0))
+        results = self._train_on_tape(engine, call)
+        self._tape = engine
         if note:
             self._planner.note_eager(note)
         return results
 
-    def _train_eagerly(self, engine: EagerEngine, call: tuple[Any, ...]) -> Any:
+    def _train_on_tape(self, engine: TapeEngine, call: tuple[Any, ...]) -> Any:
         self._model.zero_grad()
         self._optimizer.zero_grad()
-        outputs, loss = call_forward(engine, *call)
+        outputs, loss = call_forward(functools.partial(record_call, engine), *call)
         if loss is None or not loss.requires_grad:
             raise ValueError(NO_LOSS if loss is None else NO_GRADIENT)
-        self._latest = engine.loop.latest
         with private.below_autograd():
             loss.backward()
+            self._latest = engine.latest
             stepped = optimizers.parameters_of(self._optimizer)
             if self._max_grad_norm is not None:
                 torch.nn.utils.clip_grad_norm_(

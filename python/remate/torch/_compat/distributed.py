@@ -3,6 +3,7 @@
 import math
 import os
 import sys
+from types import FrameType
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from remate.torch._compat import private
 _COPIES_OF_A_LEAF = 5
 # One that has sharded modules inside stays gathered while they run, and collects its gradients.
 _COPIES_OF_A_PARENT = 3
+_WRAPPERS = ("torch.distributed.fsdp", "torch.nn.parallel.distributed")
 
 
 def is_first_rank() -> bool:
@@ -38,8 +40,22 @@ def has_shards(model: torch.nn.Module) -> bool:
     return any(map(is_sharded, model.modules()))
 
 
+def is_wrapper(module: torch.nn.Module) -> bool:
+    return isinstance(module, DistributedDataParallel) or is_sharded(module)
+
+
 def is_wrapped(model: torch.nn.Module) -> bool:
     return isinstance(model, DistributedDataParallel) or has_shards(model)
+
+
+def is_called_by_wrapper() -> bool:
+    """Whether the code that runs is a wrapper's own, and not that of a module inside it."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code.co_name != "_call_impl":
+        if frame.f_globals.get("__name__", "").startswith(_WRAPPERS):
+            return True
+        frame = frame.f_back
+    return False
 
 
 def stored_parameters(model: torch.nn.Module) -> list[torch.Tensor]:

@@ -6,14 +6,13 @@ import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
-from unittest import mock
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from remate.torch._compat import interfaces_of_this_release
 
 with interfaces_of_this_release():
-    import torch.utils.checkpoint
     from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
     from torch.optim.optimizer import (
         _default_to_fused_or_foreach,
@@ -38,9 +37,38 @@ def id_of(storage: torch.UntypedStorage) -> int:
     return int(storage._cdata)
 
 
-def is_ours_alone(storage_id: int) -> bool:
-    """Whether no tensor uses a storage whose Python object the caller holds."""
-    return bool(torch._C._storage_Use_Count(storage_id) == 1)
+def is_ours_alone(storage: torch.UntypedStorage) -> bool:
+    """Whether no tensor uses it."""
+    return bool(torch._C._storage_Use_Count(storage._cdata) == 1)
+
+
+def generator_id(generator: torch.Generator) -> int:
+    """An op is handed a new Python object for the same generator."""
+    return int(generator._cdata)  # type: ignore[attr-defined]
+
+
+def has_storage(tensor: torch.Tensor) -> bool:
+    return bool(torch._C._has_storage(tensor))
+
+
+def inner_tensors(tensor: Any) -> list[torch.Tensor]:
+    """Of a tensor subclass that names them."""
+    names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ()
+    return [each for name in names if isinstance(each := getattr(tensor, name), torch.Tensor)]
+
+
+def sparse_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    if tensor.layout == torch.sparse_coo:
+        return [tensor._indices(), tensor._values()]
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+    return []
+
+
+def negative_view(tensor: torch.Tensor) -> torch.Tensor:
+    return torch._neg_view(tensor)
 
 
 def has_own_dispatch(tensor: torch.Tensor) -> bool:
@@ -72,6 +100,17 @@ def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else int(tensor._version)
 
 
+def version_probe(tensor: torch.Tensor) -> torch.Tensor:
+    """An empty tensor that shares this one's version. It works inside a dispatch mode too."""
+    empty = torch.empty(0, device=tensor.device)
+    if tensor.is_inference() or tensor.is_quantized or tensor.is_nested:
+        return empty
+    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False):
+        probe = tensor.detach()
+    probe.data = empty
+    return probe
+
+
 @functools.cache
 def _signature(op: Any) -> list[tuple[str, bool]]:
     arguments = op._schema.arguments
@@ -82,6 +121,10 @@ def named_arguments(op: Any, args: Any, kwargs: Any) -> Iterator[tuple[str, Any,
     """Each argument's name and value, and whether the op writes to it."""
     for position, (name, is_written) in enumerate(_signature(op)):
         yield name, args[position] if position < len(args) else kwargs.get(name), is_written
+
+
+def takes_device(op: Any) -> bool:
+    return any(each.name == "device" and each.kwarg_only for each in op._schema.arguments)
 
 
 def next_backward_number() -> int:
@@ -98,8 +141,10 @@ def number_of(node: Any) -> int:
     return int(node._sequence_nr())
 
 
-def is_python_node(node: Any) -> bool:
-    return isinstance(node, torch._C._FunctionBase)
+def runs_foreign_code(node: Any) -> bool:
+    """Whether it is a custom Function's, in Python or in C++."""
+    is_custom = node.name().startswith("torch::autograd::CppNode")
+    return is_custom or isinstance(node, torch._C._FunctionBase)
 
 
 def input_shapes(node: Any) -> list[tuple[tuple[int, ...], torch.dtype]]:
@@ -116,15 +161,23 @@ def _saved_names(kind: Any) -> list[str]:
     return [name for name in dir(kind) if name.startswith("_raw_saved_")]
 
 
-def packed_by(node: Any) -> list[Any]:
-    """What the hooks made of the tensors that an autograd node saved."""
-    slots = tree_leaves([getattr(node, name) for name in _saved_names(node.__class__)])
-    packed = [slot.data for slot in slots if slot is not None]
-    return [each for each in packed if each is not None]
+def packed_by(node: Any) -> list[Any] | None:
+    """What the hooks made of the tensors that an autograd node saved. None: it has freed them."""
+    packed: list[Any] = []
+    try:
+        for name in _saved_names(node.__class__):
+            slots = [slot.data for slot in tree_leaves(getattr(node, name)) if slot is not None]
+            packed += [each for each in slots if each is not None]
+            if len(slots) == 1 and slots[0] is None and name != "_raw_saved_tensors":
+                getattr(node, name.removeprefix("_raw"))  # it raises unless that was never there
+    except RuntimeError:
+        return None
+    return packed
 
 
 def hides_saved(node: Any) -> bool:
-    return bool(node.name().startswith(("torch::autograd::CopySlices", "torch::autograd::CppNode")))
+    names = ("CopySlices", "torch::autograd::CppNode", "DifferentiableGraphBackward")
+    return any(name in node.name() for name in names)
 
 
 def backward_keeps_graph() -> bool:
@@ -136,8 +189,25 @@ def attribute_tables(module: torch.nn.Module) -> list[dict[str, Any]]:
     return [vars(module), module._buffers, module._parameters]
 
 
+def buffer_table(module: torch.nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def add_own_hook(tensor: torch.Tensor, hook: Any) -> RemovableHandle:
+    """`torch.save` leaves it out without a warning, and `has_gradient_hooks` ignores it."""
+    hook.__torch_unserializable__ = hook.is_remates = True
+    return tensor.register_hook(hook)  # type: ignore[no-any-return,no-untyped-call]
+
+
+def has_hook(tensor: torch.Tensor, handle: RemovableHandle) -> bool:
+    return handle.id in (tensor._backward_hooks or ())
+
+
 def has_gradient_hooks(tensor: torch.Tensor) -> bool:
-    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+    users = [
+        each for each in (tensor._backward_hooks or {}).values() if not hasattr(each, "is_remates")
+    ]
+    return bool(users or tensor._post_accumulate_grad_hooks)
 
 
 @contextlib.contextmanager
@@ -169,28 +239,6 @@ def defaults_to_foreach(parameters: list[torch.Tensor]) -> bool:
 
 def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
-
-
-@contextlib.contextmanager
-def without_checkpoints(on_call: Callable[[], None]) -> Iterator[None]:
-    """Make `torch.utils.checkpoint` a plain call. Users import it by name, so patch its inside."""
-
-    def call_plainly(function: Callable[..., Any], _preserve: bool, *args: Any) -> Any:
-        on_call()
-        return function(*args)
-
-    def do_nothing_around(*_: Any, **__: Any) -> Iterator[None]:
-        on_call()
-        yield
-
-    module = torch.utils.checkpoint
-    names = [name for name in vars(module) if name.startswith("_checkpoint_without_reentrant_gen")]
-    patches: dict[str, Any] = dict.fromkeys(names, do_nothing_around)
-    with (
-        mock.patch.object(module.CheckpointFunction, "apply", call_plainly),
-        mock.patch.multiple(module, **patches),
-    ):
-        yield
 
 
 def running_ddp() -> Any:

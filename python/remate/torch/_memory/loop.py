@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from remate import _core
 from remate._errors import UnsupportedError
+from remate.torch import _ops
 from remate.torch._compat import distributed, private
 from remate.torch._layout import Layout
 from remate.torch._memory import optimizers
@@ -88,15 +89,15 @@ def refuse_double_backward() -> None:
         raise UnsupportedError("Remate cannot differentiate twice (create_graph=True)")
 
 
-def modified_in_place(tensor: torch.Tensor) -> RuntimeError:
+def modified_in_place(shape: Sequence[int]) -> RuntimeError:
     return RuntimeError(
         "a weight, input or output that backward needs was modified by an inplace operation "
-        f"after the forward pass (its shape is {tuple(tensor.shape)})"
+        f"after the forward pass (its shape is {tuple(shape)})"
     )
 
 
 def _bytes_of(tensors: Iterable[torch.Tensor]) -> int:
-    return sum(private.local_part(each).nbytes for each in {id(t): t for t in tensors}.values())
+    return sum(map(_ops.bytes_of, {id(tensor): tensor for tensor in tensors}.values()))
 
 
 class Loop:
@@ -107,13 +108,24 @@ class Loop:
         optimizer: Optimizer | str,
         reserve: int | None,
     ) -> None:
-        self.model, self.planner, self.reserve = model, planner, reserve
+        self._model, self.planner, self.reserve = weakref.ref(model), planner, reserve
         self.latest: tuple[_core.Plan, _core.Graph] | None = None
         self._optimizer = optimizer
         self._footprints: dict[Any, optimizers.Footprint] = {}
         self._pending: weakref.ref[AnyPass] | None = None
-        self._living: weakref.WeakSet[AnyPass] = weakref.WeakSet()
+        self._living: list[weakref.ref[AnyPass]] = []
         self._bucket_bytes = 0
+
+    @property
+    def is_alive(self) -> bool:
+        return self._model() is not None
+
+    @property
+    def model(self) -> torch.nn.Module:
+        model = self._model()
+        if model is None:
+            raise UnsupportedError("the limited model was deleted before its backward")
+        return model
 
     def _company(self, inputs: Sequence[torch.Tensor], owner: AnyPass | None = None) -> Company:
         pending = self._pending() if self._pending else None
@@ -121,19 +133,26 @@ class Loop:
             pending.evict()  # the budget has room for one pass's activations
         tensors = (*inputs, *self.model.parameters())
         has_gradients = any(tensor.is_leaf and tensor.grad is not None for tensor in tensors)
-        count = sum(not other.is_finished for other in self._living if other is not owner)
+        living = [other for each in self._living if (other := each()) and not other.is_finished]
+        self._living = list(map(weakref.ref, living))
+        count = sum(other is not owner for other in living)
         # Rounded up to a power of two, so that a growing number needs few plans.
         passes = count and 1 << (count - 1).bit_length()
         is_replay = owner is not None
         return Company(has_gradients, passes, is_replay and pending is not owner, is_replay)
 
-    def begin_pass(self, inputs: Sequence[torch.Tensor]) -> Company:
+    def note_wrapper(self) -> bool:
+        """During forward, when DDP can be seen. Returns whether the model is in a wrapper."""
         self._bucket_bytes = distributed.bucket_bytes(self.model)
+        return bool(self._bucket_bytes) or any(map(distributed.is_wrapper, self.model.modules()))
+
+    def begin_pass(self, inputs: Sequence[torch.Tensor]) -> Company:
+        self.note_wrapper()
         return self._company(inputs)
 
     def add_pass(self, owner: AnyPass) -> None:
         self._pending = weakref.ref(owner)
-        self._living.add(owner)
+        self._living.append(self._pending)
 
     def resume_pass(self, owner: AnyPass, inputs: Sequence[torch.Tensor]) -> Company:
         """At the start of its backward."""
@@ -156,7 +175,7 @@ class Loop:
         stepped = [] if optimizer is None else optimizers.parameters_of(optimizer)
         weights = list({id(each): each for each in (*parameters, *stepped)}.values())
         trainable = [each for each in weights if each.requires_grad]
-        key = self.settings(), tuple(map(id, trainable))
+        key = self.settings(), tuple((id(each), each.shape, each.dtype) for each in trainable)
         if key not in self._footprints:
             sized = optimizers.given_or_named(self._optimizer, parameters)
             self._footprints[key] = optimizers.footprint(sized, trainable)

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from remate import _core
 from remate._errors import UnsupportedError
-from remate.torch._compat import private
+from remate.torch._compat import modes, private
 
 # Each parameter's update depends on that parameter alone.
 _SEPARABLE = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop)
@@ -84,11 +84,18 @@ class _Lifetimes(private.TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.events: list[tuple[int, int]] = []
+        self._addresses: dict[weakref.ref[torch.UntypedStorage], int] = {}
+        self._dead: list[weakref.ref[torch.UntypedStorage]] = []
+
+    def log_deaths(self) -> None:
+        self.events += [(self._addresses.pop(each), 0) for each in self._dead]
+        self._dead.clear()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op is torch.ops.aten._local_scalar_dense.default and args[0].is_meta:
             return 1.0
         result = op(*args, **(kwargs or {}))
+        self.log_deaths()
         seen = {
             private.storage_id(leaf)
             for leaf in private.tensors_in((args, kwargs))
@@ -98,7 +105,8 @@ class _Lifetimes(private.TorchDispatchMode):
             if private.storage_id(leaf) not in seen:
                 storage, address = leaf.untyped_storage(), private.storage_id(leaf)
                 self.events.append((address, storage.nbytes()))
-                weakref.finalize(storage, self.events.append, (address, 0)).atexit = False
+                # A callback written in Python would swallow Ctrl-C.
+                self._addresses[weakref.ref(storage, self._dead.append)] = address
         return result
 
 
@@ -136,9 +144,11 @@ def _shadow(optimizer: Optimizer, parameters: Sequence[torch.Tensor]) -> Optimiz
 
 def footprint(optimizer: Optimizer, parameters: Sequence[torch.Tensor]) -> Footprint:
     """What a step on these parameters holds, found by taking two without any data."""
+    lifetimes = _Lifetimes()
     try:
         shadow = _shadow(optimizer, parameters)
-        with _Lifetimes() as lifetimes:
+        with modes.suspended():  # it also takes this mode off again
+            modes.DISPATCH_MODES.push(lifetimes)
             for _ in range(2):
                 private.bare_step(optimizer)(shadow)
     except Exception as error:
@@ -146,6 +156,7 @@ def footprint(optimizer: Optimizer, parameters: Sequence[torch.Tensor]) -> Footp
             f"Remate cannot size a step of {type(optimizer).__name__} ({error}). With "
             "limit_memory, name a stock optimizer that holds as much, and add any rest to reserve="
         ) from error
+    lifetimes.log_deaths()
     usage = _core.replay_allocations(lifetimes.events)
     return Footprint(usage.kept_bytes, usage.peak_bytes - usage.kept_bytes)
 

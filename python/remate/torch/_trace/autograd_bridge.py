@@ -112,7 +112,7 @@ class Pass:
         for position, then in enumerate(self._input_versions):
             is_copied = position in self._originals or position in self.variant.advanced
             if not is_copied and private.version(self._inputs[position]) != then:
-                raise modified_in_place(self._inputs[position])
+                raise modified_in_place(self._inputs[position].shape)
         self.evict()
         self.variant = self._prepare_replay(self, self._inputs, layouts)
         inputs = list(self._inputs)

@@ -1,0 +1,192 @@
+"""PyTorch's private stacks of modes and saved-tensor hooks, which each thread has its own of.
+
+Our modes go to the bottom of a stack. So a `with` block of the user's that ends while they are on
+pops its own mode, and the user's modes see none of our work. Nothing here is process-wide, which
+rules out `TorchDispatchMode.__enter__`.
+"""
+
+import contextlib
+import functools
+import types
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from remate.torch._compat import interfaces_of_this_release
+
+with interfaces_of_this_release():
+    import torch._dynamo
+    from torch._C import _autograd
+    from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
+    from torch._dynamo.eval_frame import OptimizedModule
+    from torch._higher_order_ops import utils as hop_utils
+    from torch.utils._device import DeviceContext
+
+    _TRACING_MODES = [
+        getattr(torch._C._TorchDispatchModeKey, name) for name in ("FAKE", "PROXY", "FUNCTIONAL")
+    ]
+
+Hooks = tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]]
+
+
+@dataclass(frozen=True)
+class Stack:
+    size: Callable[[], int]
+    at: Callable[[int], Any]
+    push: Callable[[Any], None]
+    pop: Callable[[], Any]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter([self.at(index) for index in range(self.size())])
+
+    def replace_with(self, modes: list[Any]) -> None:
+        while self.size():
+            self.pop()
+        for mode in modes:
+            self.push(mode)
+
+    def insert(self, mode: Any) -> None:
+        """A default device insists on being lowest."""
+        present = list(self)
+        lowest = sum(isinstance(each, DeviceContext) for each in present[:1])
+        self.replace_with([*present[:lowest], mode, *present[lowest:]])
+
+    def remove(self, mode: Any) -> None:
+        self.replace_with([each for each in self if each is not mode])
+
+
+FUNCTION_MODES = Stack(
+    torch._C._len_torch_function_stack,
+    torch._C._get_function_stack_at,
+    torch._C._push_on_torch_function_stack,
+    torch._C._pop_torch_function_stack,
+)
+DISPATCH_MODES = Stack(
+    torch._C._len_torch_dispatch_stack,
+    torch._C._get_dispatch_stack_at,
+    torch._C._push_on_torch_dispatch_stack,
+    functools.partial(torch._C._pop_torch_dispatch_stack, None),
+)
+
+
+def pop_on_return(kwargs: dict[str, Any]) -> object:
+    """Called last in a function mode's handler, with its `kwargs`, this turns that mode off.
+
+    `handle_torch_function` puts the mode back after the handler, and only then drops `kwargs`. So
+    a token in there dies at the right moment. The caller keeps the result, or drops it to cancel.
+    """
+    token = kwargs["token"] = set[None]()
+    # The callback is all C, since one written in Python would swallow Ctrl-C.
+    return weakref.ref(token, functools.partial(next, iter(FUNCTION_MODES.pop, None)))
+
+
+without_function_modes = torch._C.DisableTorchFunction
+
+
+@contextlib.contextmanager
+def suspended() -> Iterator[None]:
+    """No mode that is on now sees what runs inside. New ones and tensor subclasses work."""
+    hidden = list(DISPATCH_MODES)
+    try:
+        DISPATCH_MODES.replace_with([])
+        with torch._C.DisableTorchFunction():
+            yield
+    finally:
+        DISPATCH_MODES.replace_with(hidden)
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """For work on plain tensors only."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        yield
+
+
+def saved_hooks() -> Hooks | None:
+    hooks: Hooks | None = _autograd._top_saved_tensors_default_hooks(True)
+    return hooks
+
+
+def push_saved_hooks(hooks: Hooks) -> None:
+    _autograd._push_saved_tensors_default_hooks(*hooks)
+
+
+def pop_saved_hooks() -> None:
+    _autograd._pop_saved_tensors_default_hooks()
+
+
+def are_checkpoints(hooks: Hooks | None) -> bool:
+    """Whether they are those of `torch.utils.checkpoint` with `use_reentrant=False`."""
+    name = getattr(hooks[0], "__qualname__", "") if hooks else ""
+    return name.startswith("_checkpoint_hook.")
+
+
+def is_being_traced() -> bool:
+    """By `torch.export`, `make_fx` or TorchScript, on this thread."""
+    has_mode = any(torch._C._get_dispatch_mode(key) is not None for key in _TRACING_MODES)
+    return has_mode or torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
+
+
+def is_in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+def is_running(frame: types.FrameType) -> bool:
+    """Python refuses to clear a frame that is running, and has no other way to tell."""
+    try:
+        frame.clear()
+    except RuntimeError:
+        return True
+    return False
+
+
+def keywords_in(frame: types.FrameType) -> Any:
+    """A global pre-hook is not given a module's keywords, but the frame that calls it has them."""
+    return frame.f_locals["kwargs"]
+
+
+def never_compile(function: Callable[..., Any], *, inside: bool = True) -> None:
+    """Dynamo may inline it, but starts no graph in it or, with `inside`, in what it calls."""
+    below = _FrameAction.SKIP if inside else _FrameAction.DEFAULT
+    set_code_exec_strategy(function.__code__, _FrameExecStrategy(_FrameAction.SKIP, below))
+
+
+def compiled_call(module: torch.nn.Module) -> Callable[..., Any] | None:
+    """What a call of the module runs in place of its hooks and its `forward`."""
+    return module._compiled_call_impl
+
+
+def set_compiled_call(module: torch.nn.Module, call: Callable[..., Any] | None) -> None:
+    vars(module)["_compiled_call_impl"] = call
+    if call is None:
+        del vars(module)["_compiled_call_impl"]
+
+
+def plain_call(module: torch.nn.Module) -> Callable[..., Any]:
+    return module._call_impl
+
+
+def is_compiled_in_place(module: torch.nn.Module) -> bool:
+    """By `module.compile()`."""
+    return hasattr(module._compiled_call_impl, "_torchdynamo_orig_callable")
+
+
+def compiled_module(module: torch.nn.Module) -> torch.nn.Module | None:
+    """The one inside what `torch.compile` returned."""
+    return module._orig_mod if isinstance(module, OptimizedModule) else None
+
+
+def compiles_nothing(*, must: bool) -> contextlib.AbstractContextManager[Any]:
+    """Compiled functions run eagerly. Before PyTorch 2.16 that switch is for all threads."""
+    on_this_thread = getattr(torch._dynamo.eval_frame, "_use_eager_on_nested_compile", None)
+    if on_this_thread is not None:
+        return on_this_thread()  # type: ignore[no-any-return]
+    return torch.compiler.set_stance("force_eager") if must else contextlib.nullcontext()
+
+
+def is_compiling_higher_order_op() -> bool:
+    """`flex_attention` and `cond` capture their functions with Dynamo, even in eager mode."""
+    return bool(getattr(hop_utils, "_in_hop_compile", bool)())

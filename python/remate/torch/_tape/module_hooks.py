@@ -1,0 +1,171 @@
+"""Finds the calls of limited modules through PyTorch's global hooks, so no model is changed."""
+
+import sys
+import threading
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.utils.hooks import RemovableHandle
+
+from remate._errors import UnsupportedError
+from remate.torch._compat import distributed, modes
+from remate.torch._tape import scope
+from remate.torch._tape.engine import TapeEngine
+from remate.torch._tape.recorder import Layer, Recorder
+from remate.torch._trace import dynamo
+
+# In evaluation they have fused kernels, with other rounding, which any function mode turns off.
+_FAST_PATHS = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
+
+
+class Limited(Protocol):
+    engine: TapeEngine
+
+    def before_call(self, module: nn.Module) -> None:
+        """Some module of the model is about to go on the tape."""
+
+    def before_compiled_call(self, call: scope.Call) -> None:
+        """The user's `torch.compile` is about to run the model."""
+
+
+_limits: dict[weakref.ref[nn.Module], Limited] = {}
+_direct_calls: list[object] = []
+_handles: list[RemovableHandle] = []
+_lock = threading.RLock()
+
+
+def _update_hooks() -> None:
+    with _lock:
+        if (_limits or _direct_calls) and not _handles:
+            _handles.append(register_module_forward_hook(_leave, always_call=True))
+            _handles.append(register_module_forward_pre_hook(_enter))
+        while _handles and not (_limits or _direct_calls):
+            _handles.pop().remove()
+
+
+def limit_of(model: nn.Module) -> Limited | None:
+    return _limits.get(weakref.ref(model))
+
+
+def add(model: nn.Module, limited: Limited) -> None:
+    _limits[weakref.ref(model, _limits.pop)] = limited  # type: ignore[arg-type]
+    _update_hooks()
+
+
+def remove(model: nn.Module) -> None:
+    _limits.pop(weakref.ref(model), None)
+    _update_hooks()
+    scope.unwind()
+    scope.tidy()
+
+
+def _limit_over(module: nn.Module) -> Limited | None:
+    """That of the module itself, or else the latest of those that it is part of."""
+    key = weakref.ref(module)
+    over = (each for each in reversed([*_limits.values()]) if key in each.engine.layer_names)
+    return _limits.get(key) or next(over, None)
+
+
+def is_for_training() -> bool:
+    """Whether a module that is called now begins a step."""
+    is_covered = dynamo.state.is_running or scope.current_recorder() is not None
+    is_real = not modes.is_being_traced() and not modes.is_in_backward()
+    return torch.is_grad_enabled() and is_real and not is_covered
+
+
+def _enter(module: nn.Module, args: Any) -> None:
+    if torch.compiler.is_dynamo_compiling():
+        return
+    frame = sys._getframe(1)
+    scope.unwind()
+    if recorder := scope.current_recorder():
+        _enter_layer(recorder, module, scope.push_call(module, frame))
+    elif is_for_training() and (limited := _limit_over(module)):
+        limited.before_call(module)
+        call, inputs = scope.push_call(module, frame), (args, modes.keywords_in(frame))
+        scope.open_tape(call, limited.engine, inputs, "")
+        assert call.recorder is not None
+        _enter_layer(call.recorder, module, call)
+    else:
+        scope.tidy()
+        _update_hooks()
+        _enter_wrapper(module, frame)
+    if isinstance(module, _FAST_PATHS) and not module.training:
+        scope.hide_function_mode(module, frame)
+
+
+def _leave(module: nn.Module, _: Any, outputs: Any) -> None:
+    if not torch.compiler.is_dynamo_compiling():
+        scope.end_call(module, outputs)
+
+
+modes.never_compile(_enter)
+modes.never_compile(_leave)
+
+
+def _enter_layer(recorder: Recorder, module: nn.Module, call: scope.Call) -> None:
+    tape, planner = recorder.tape, recorder.tape.engine.loop.planner
+    _refuse_replicas(module)
+    if modes.compiled_module(module) is not None or modes.is_compiled_in_place(module):
+        planner.say_once(
+            "a part of the model is compiled, and it runs eagerly. To fuse kernels, compile the "
+            'whole model, or pass backend="inductor".'
+        )
+    name = tape.engine.layer_names.get(weakref.ref(module))
+    if name is not None:
+        recorder.layers.append(Layer(name))
+        call.undo.callback(recorder.layers.pop)
+    if recorder.owner.undo:
+        recorder.owner.undo.before_call(module)
+    if tape.is_wrapped and distributed.is_sharded(module):
+        _cross_border(recorder)
+        call.undo.callback(_cross_border, recorder)
+
+
+def _cross_border(recorder: Recorder) -> None:
+    with modes.suspended():
+        recorder.tape.cross_border()
+
+
+def _refuse_replicas(module: nn.Module) -> None:
+    if isinstance(module, nn.DataParallel) and len(module.device_ids) > 1:
+        raise UnsupportedError(
+            "Remate cannot plan the replicas that nn.DataParallel makes on several devices: use "
+            "DistributedDataParallel, or leave one GPU in CUDA_VISIBLE_DEVICES"
+        )
+
+
+def _enter_wrapper(module: nn.Module, frame: types.FrameType) -> None:
+    inner = modes.compiled_module(module)
+    if (inner is None and not isinstance(module, nn.DataParallel)) or not is_for_training():
+        return
+    limits = dict.fromkeys(filter(None, map(_limit_over, module.modules())))
+    if limits and inner is None:
+        _refuse_replicas(module)
+    elif limits:
+        call = scope.push_call(module, frame)
+        call.undo.enter_context(modes.compiles_nothing(must=True))
+        for limited in limits:
+            limited.before_compiled_call(call)
+
+
+def record_call(engine: TapeEngine, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Puts a function's call on the tape. The engine's model needs no limit."""
+    token, outputs = object(), None
+    try:
+        _direct_calls.append(token)
+        _update_hooks()
+        scope.unwind()
+        engine.name_layers()
+        scope.open_tape(scope.push_call(token, sys._getframe()), engine, (args, kwargs), "loss")
+        outputs = function(*args, **kwargs)
+        return outputs
+    finally:
+        scope.end_call(token, outputs)
+        _direct_calls.remove(token)
+        _update_hooks()

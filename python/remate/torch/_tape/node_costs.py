@@ -1,0 +1,187 @@
+"""Finds what an autograd node takes, by running it alone or else by assuming."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from remate._probing import assume_probe
+from remate.torch import _ops
+from remate.torch._compat import kernels, private
+from remate.torch._layout import Layout
+from remate.torch._memory import devices
+from remate.torch._tape.cells import Cell
+from remate.torch._tape.costs import Cost, Costs, Gradient, describe, timed
+from remate.torch._tape.repeat import remake
+from remate.torch._tape.tape import FunctionUse, Saved, Tape
+
+# Python nodes that hand their gradients on as they are. What their hooks hold is counted apart.
+_PASS_THROUGH = ("BackwardHookFunction", "RegisterPostBackwardFunction", "_DDPSink")
+REENTRANT = "CheckpointFunctionBackward"
+
+_contiguous = functools.lru_cache(4096)(Layout.contiguous)
+
+
+def gradient_layout(edge: tuple[Any, int], device: torch.device) -> Layout:
+    return _contiguous(*private.input_shapes(edge[0])[edge[1]], device)
+
+
+@dataclass
+class Task:
+    """One run of an autograd node."""
+
+    node: Any
+    given: Sequence[Layout | None]
+    saved: Sequence[Saved]
+    others: Sequence[Any]
+    """What it saved without the tape: tensors, and whatever the user's hooks made of some."""
+    wanted: Sequence[Layout | None]
+    forward: Sequence[FunctionUse]
+
+    @property
+    def input_bytes(self) -> int:
+        layouts = [*filter(None, self.given), *(each.place.layout for each in self.saved)]
+        others = sum(_ops.bytes_of(each) for each in self.others if isinstance(each, torch.Tensor))
+        return others + sum(layout.bytes for layout in layouts)
+
+    @property
+    def output_bytes(self) -> int:
+        return sum(layout.bytes for layout in self.wanted if layout)
+
+
+def assume(task: Task) -> Cost:
+    name, given, wanted = task.node.name(), task.given, task.wanted
+    if name.startswith(_PASS_THROUGH) and len(given) == len(wanted):
+        pairs = enumerate(zip(given, wanted, strict=True))
+        same = [
+            Gradient(layout, 0, at) if layout and asked else None for at, (layout, asked) in pairs
+        ]
+        return Cost(0, 0, 0, same)
+    gradients = [
+        Gradient(layout, layout.bytes, len(given) + at) if layout else None
+        for at, layout in enumerate(wanted)
+    ]
+    workspace = task.input_bytes + task.output_bytes
+    # A backward that works in pieces makes its forward's temporaries again, and their gradients.
+    peak = max((use.peak_bytes for use in task.forward), default=0)
+    workspace += 2 * max(0, peak - sum(layout.bytes for layout in given if layout))
+    if name == REENTRANT:
+        workspace += sum(use.made_bytes for use in task.forward)
+    return Cost(0, task.output_bytes + workspace, workspace, gradients)
+
+
+def sketch(task: Task) -> Cost:
+    """Without running anything."""
+    return assume(task)._replace(workspace=0)
+
+
+def _zeros(size: int, device: torch.device) -> torch.UntypedStorage:
+    return torch.zeros(size, dtype=torch.uint8, device=device).untyped_storage()
+
+
+def _as_engine_would(node: Any, inputs: list[Any], wanted: Sequence[Layout | None]) -> list[Any]:
+    def fit(raw: torch.Tensor, layout: Layout) -> torch.Tensor:
+        is_right = tuple(raw.shape) == layout.shape
+        return (raw if is_right else raw.sum_to_size(layout.shape)).to(layout.dtype)
+
+    with private.below_autograd():
+        results = node(*inputs)
+        results = results if isinstance(results, tuple) else (results,)
+        pairs = zip(results, wanted, strict=True)
+        return [None if raw is None or not layout else fit(raw, layout) for raw, layout in pairs]
+
+
+def _gradients(inputs: list[Any], outputs: list[Any]) -> list[Gradient | None]:
+    numbers: dict[int, int] = {}
+    found: list[Gradient | None] = []
+    for number, tensor in enumerate(inputs + outputs):
+        if tensor is None:
+            found.append(None)
+        elif _ops.is_plain(tensor):
+            storage = numbers.setdefault(private.storage_id(tensor), number)
+            found.append(Gradient(Layout.of(tensor), tensor.untyped_storage().nbytes(), storage))
+        else:
+            layout = Layout.contiguous(tensor.shape, tensor.dtype, tensor.device)
+            found.append(Gradient(layout, _ops.bytes_of(tensor), number))
+    return found[len(inputs) :]
+
+
+class NodeProber:
+    """Its probes fire no hooks, and change no tensor and no generator."""
+
+    def __init__(self, costs: Costs, tape: Tape, forward_peak: int) -> None:
+        """Running forward again takes up to `forward_peak` more than is held now."""
+        self._costs, self._tape, self._forward_peak = costs, tape, forward_peak
+
+    def __call__(self, task: Task) -> Cost:
+        name = task.node.name()
+        if private.runs_foreign_code(task.node):
+            return self._assume(task, "it is not PyTorch's own code")
+        if not all(isinstance(each, torch.Tensor) for each in task.others):
+            return self._assume(task, "the model's own hooks hold its tensors")
+        saved = tuple(each.place.layout for each in task.saved)
+        key = (
+            name,
+            (*task.given,),
+            saved,
+            describe(task.others),
+            (*task.wanted,),
+            kernels.settings(),
+        )
+        return self._costs.known.get(key) or self._costs.remember(
+            key, self._measure(task), name, task.input_bytes + task.output_bytes
+        )
+
+    def _assume(self, task: Task, reason: object) -> Cost:
+        name, cost = task.node.name(), assume(task)
+        if cost.peak_bytes and name not in self._costs.assumed:
+            self._costs.assumed.add(name)
+            assume_probe(name, cost.workspace, reason)
+        return cost
+
+    def _measure(self, task: Task) -> Cost:
+        """Zeros stand in for numbers, but not for indices, masks and seeds: those are made again.
+
+        On a GPU an invalid one would end the context. A kernel that rejects zeros as numbers raises
+        an exception, and then gets the real ones.
+        """
+        missing = [each.view for each in task.saved if not each.entry.cell.is_at_hand]
+        every = {view.cell for view in missing}
+        discrete = {view.cell for view in missing if not _ops.is_continuous(view.layout.dtype)}
+        # FSDP's weights are not there to make anything again.
+        choices = [set()] if self._tape.storages.residents.is_sharded else [discrete, every]
+        reason = ""
+        for real in choices:
+            size = sum(cell.bytes for cell in every) + (self._forward_peak if real else 0)
+            size += sum(layout.bytes for layout in task.given if layout)
+            size += self._costs.guess_peak(task.node.name(), task.input_bytes, task.output_bytes)
+            self._tape.storages.make_room(size)
+            try:
+                return self._probe(task, real)
+            except (RuntimeError, IndexError, ValueError) as error:
+                reason = str(error)
+        return self._assume(task, reason)
+
+    def _probe(self, task: Task, real: set[Cell]) -> Cost:
+        device, storages = self._tape.device, remake(real)
+        try:
+            for saved in task.saved:
+                cell = saved.entry.cell
+                if cell not in storages:
+                    held = cell.storage if cell.is_at_hand else None
+                    where = saved.place.layout.device
+                    storages[cell] = _zeros(cell.bytes, where) if held is None else held
+                saved.stand_in = saved.place.on(storages[cell])
+            inputs = [layout.zeros() if layout else None for layout in task.given]
+            with devices.forked_random_state(device):
+                run = functools.partial(_as_engine_would, task.node, inputs, task.wanted)
+                outputs, seconds, peak = timed(device, run, may_repeat=True)
+        finally:
+            for saved in task.saved:
+                saved.stand_in = None
+        gradients = _gradients(inputs, outputs)
+        made = {each.storage: each.bytes for each in gradients if each}
+        made_bytes = sum(size for number, size in made.items() if number >= len(inputs))
+        return Cost(seconds, peak, max(0, peak - made_bytes), gradients)

@@ -1,0 +1,76 @@
+"""What a call of `backward` or `grad` asks of autograd."""
+
+import functools
+import inspect
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+
+from remate.torch import _ops
+
+Edge = tuple[Any, int]
+"""An autograd node, and the position of one of the gradients that it takes."""
+
+BACKWARD_CALLS = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+
+_signature = functools.cache(inspect.signature)
+
+
+@dataclass(frozen=True)
+class Request:
+    roots: list[Edge]
+    given: Sequence[torch.Tensor | None] = ()
+    """The caller's gradients, for the first roots."""
+    targets: set[Edge] | None = None
+    """None: all the leaves."""
+    keeps_graph: bool = False
+    refusal: str | None = None
+    """Why it cannot be planned."""
+
+    @property
+    def given_bytes(self) -> int:
+        return sum(_ops.bytes_of(each) for each in self.given if each is not None)
+
+
+def _listed(value: Any) -> list[Any]:
+    if value is None or isinstance(value, torch.Tensor | GradientEdge):
+        return [] if value is None else [value]
+    return list(value.values() if isinstance(value, dict) else value)
+
+
+def _edge(value: Any) -> Edge | None:
+    if isinstance(value, torch.Tensor) and value.requires_grad:
+        value = get_gradient_edge(value)
+    return (value.node, value.output_nr) if isinstance(value, GradientEdge) else None
+
+
+def request_of(function: Any, args: Any, kwargs: dict[str, Any]) -> Request | None:
+    """None if the call is invalid, which autograd will say."""
+    for name in ("inputs", "gradient", "grad_tensors", "grad_outputs"):
+        if inspect.isgenerator(kwargs.get(name)):  # autograd has yet to read it
+            kwargs[name] = tuple(kwargs[name])
+    named = _signature(function).bind(*args, **kwargs).arguments
+    outputs = _listed(args[0])
+    given = _listed(
+        next(
+            (named[key] for key in ("gradient", "grad_tensors", "grad_outputs") if key in named),
+            None,
+        )
+    )
+    roots = [edge for edge in map(_edge, outputs) if edge]
+    if len(roots) < len(outputs) or not all(
+        each is None or torch.is_tensor(each) for each in given
+    ):
+        return None
+    targets = {edge for edge in map(_edge, _listed(named.get("inputs"))) if edge}
+    refusal = None
+    if named.get("create_graph"):
+        refusal = (
+            "Remate cannot differentiate twice (create_graph=True), inside forward or after it"
+        )
+    elif named.get("is_grads_batched"):
+        refusal = "Remate cannot plan a batch of gradients (is_grads_batched=True)"
+    return Request(roots, given, targets or None, bool(named.get("retain_graph")), refusal)

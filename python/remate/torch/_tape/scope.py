@@ -1,0 +1,307 @@
+"""Decides which of a thread's calls go on a tape, and takes over its calls of backward.
+
+    model(x)           The dispatch mode and the saved-tensor hooks are on for the whole call.
+    loss(output, y)    The function mode turns them on for each call that touches the tape.
+    loss.backward()    The function mode plans, runs backward with no mode on, and goes off.
+
+Ctrl-C skips a module's post-hook. So each call knows its frame, and is undone once that has ended.
+"""
+
+import contextlib
+import functools
+import threading
+import types
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from remate.torch import _advice, _ops
+from remate.torch._compat import distributed, modes, private
+from remate.torch._memory.exhaustion import explaining
+from remate.torch._tape import exposure
+from remate.torch._tape.cells import tensors_among
+from remate.torch._tape.engine import TapeEngine
+from remate.torch._tape.recorder import Layer, Recorder, note_writes, parts_of
+from remate.torch._tape.replay import unpack
+from remate.torch._tape.request import BACKWARD_CALLS, request_of
+from remate.torch._tape.tape import Tape
+
+Handler = Callable[[Any, Any, Any], Any]
+"""Makes an ATen call, given the op, its arguments and its keywords."""
+
+planned_weights: list[set[int]] = []
+"""For each planned backward that is under way on any thread, the ids of its model's parameters."""
+
+
+@dataclass(eq=False)
+class Call:
+    """A call that is under way, and how to undo what was turned on for it."""
+
+    subject: object
+    frame: types.FrameType
+    undo: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+    recorder: Recorder | None = None
+    """Only the outermost call of a limited module has one."""
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.calls: list[Call] = []
+        self.tapes: list[weakref.ref[Tape]] = []
+        self.recorder: Recorder | None = None
+        self.removal: object = None
+
+
+_thread = _Thread()
+
+
+def current_recorder() -> Recorder | None:
+    return _thread.recorder
+
+
+def _tapes() -> list[Tape]:
+    tapes = (each() for each in _thread.tapes)
+    return [tape for tape in tapes if tape and not tape.is_abandoned and tape.engine.loop.is_alive]
+
+
+def has_open_tape(engine: TapeEngine) -> bool:
+    return any(tape.engine is engine and tape.is_open for tape in _tapes())
+
+
+def push_call(subject: object, frame: types.FrameType) -> Call:
+    _thread.calls.append(Call(subject, frame))
+    return _thread.calls[-1]
+
+
+def _pop_call() -> Call:
+    call = _thread.calls[-1]
+    call.undo.close()
+    return _thread.calls.pop()
+
+
+def unwind() -> None:
+    """Undo the calls that an interrupt has ended."""
+    _thread.removal = None
+    while _thread.calls and not modes.is_running(_thread.calls[-1].frame):
+        _pop_call()
+
+
+def end_call(subject: object, outputs: Any) -> None:
+    if not any(call.subject is subject for call in _thread.calls):
+        return
+    while (call := _pop_call()).subject is not subject:
+        pass
+    if call.recorder is not None and not call.recorder.tape.is_abandoned:
+        with modes.suspended():
+            call.recorder.tape.engine.end_call(call.recorder, outputs)
+
+
+def tidy() -> None:
+    """Turn the function mode off if no tape needs it."""
+    if _thread.tapes and not _tapes() and _thread.recorder is None:
+        modes.FUNCTION_MODES.remove(_FUNCTION_MODE)
+        _thread.tapes = []
+
+
+def open_tape(call: Call, engine: TapeEngine, inputs: Any, layer: str) -> None:
+    """Record until the call ends."""
+    _advice.check_context()
+    tapes = _tapes()
+    with modes.suspended():
+        earlier = next((tape for tape in tapes if tape.engine is engine), None)
+        recorder = call.recorder = engine.begin_call(earlier, private.tensors_in(inputs))
+    recorder.layers = [Layer(layer)]
+    others = [tape for tape in tapes if tape is not earlier]
+    _thread.tapes = list(map(weakref.ref, (*others, recorder.tape)))
+    _turn_on()
+    call.undo.enter_context(modes.compiles_nothing(must=False))
+    _record(call.undo, recorder, call.frame)
+
+
+def _turn_on() -> None:
+    if not any(each is _FUNCTION_MODE for each in modes.FUNCTION_MODES):
+        modes.FUNCTION_MODES.insert(_FUNCTION_MODE)
+
+
+def hide_function_mode(subject: object, frame: types.FrameType) -> None:
+    """Until the call in that frame ends."""
+    if any(each is _FUNCTION_MODE for each in modes.FUNCTION_MODES):
+        has_call = _thread.calls and _thread.calls[-1].frame is frame
+        (_thread.calls[-1] if has_call else push_call(subject, frame)).undo.callback(_turn_on)
+        modes.FUNCTION_MODES.remove(_FUNCTION_MODE)
+
+
+def _pack(tensor: torch.Tensor, checks_version: bool = True) -> Any:
+    recorder = _thread.recorder
+    with modes.without_function_modes():
+        # A graph inside a custom Function has its backward there too, so it is not planned.
+        if recorder is None or private.is_in_custom_function() or not _ops.is_plain(tensor):
+            return tensor.detach()
+        with modes.unobserved():
+            return recorder.tape.save(tensor, recorder.owner, checks_version=checks_version)
+
+
+_HOOKS: modes.Hooks = _pack, unpack
+_HOOKS_IN_CHECKPOINT: modes.Hooks = functools.partial(_pack, checks_version=False), unpack
+
+
+def _replace_checkpoint(recorder: Recorder) -> None:
+    """Its own exit pops our hooks. Having saved nothing, it never runs its function again."""
+    if modes.are_checkpoints(modes.saved_hooks()):
+        recorder.tape.engine.loop.planner.note_checkpoints()
+        modes.pop_saved_hooks()
+        modes.push_saved_hooks(_HOOKS_IN_CHECKPOINT)
+
+
+def _pop_hooks() -> None:
+    while modes.saved_hooks() == _HOOKS:
+        modes.pop_saved_hooks()
+
+
+def _record(undo: contextlib.ExitStack, recorder: Recorder, frame: types.FrameType | None) -> None:
+    """Hooks of the user's stay in charge, since they may change what is saved."""
+    undo.callback(setattr, _thread, "recorder", None)
+    _thread.recorder = recorder
+    undo.callback(_pop_hooks)
+    if modes.saved_hooks() is None:
+        modes.push_saved_hooks(_HOOKS)
+    _replace_checkpoint(recorder)
+    _dispatch(undo, _DispatchMode(recorder.run, recorder.tape, frame))
+
+
+def _dispatch(undo: contextlib.ExitStack, mode: "_DispatchMode") -> None:
+    undo.callback(modes.DISPATCH_MODES.remove, mode)
+    modes.DISPATCH_MODES.insert(mode)
+
+
+def _call_plainly(op: Any, args: Any, kwargs: Any) -> Any:
+    return op(*args, **kwargs)
+
+
+class _DispatchMode(private.TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, handler: Handler, tape: Tape | None, frame: types.FrameType | None) -> None:
+        """`handler` gets the calls for as long as `frame` runs. Other tapes learn of writes."""
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._handler, self._frame = handler, frame
+        self._tapes = _tapes()
+        self._others = [each for each in self._tapes if each is not tape]
+        self._is_wrapped = any(each.is_wrapped for each in self._tapes)
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return modes.is_compiling_higher_order_op()
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        with modes.without_function_modes():
+            if (
+                getattr(op, "namespace", "") in ("prim", "profiler")
+                or (self._frame is not None and not modes.is_running(self._frame))
+                or (self._is_wrapped and distributed.is_called_by_wrapper())
+            ):
+                return op(*args, **kwargs)
+            try:
+                for tape in self._others:
+                    note_writes(tape, op, args, kwargs)
+                return self._handler(op, args, kwargs)
+            except KeyboardInterrupt:
+                for tape in self._tapes:
+                    tape.abandon()
+                raise
+
+
+class _FunctionMode(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return func(*args, **(kwargs or {}))
+        return _handle(func, args, {} if kwargs is None else kwargs)
+
+
+modes.never_compile(_FunctionMode.__torch_function__)
+_FUNCTION_MODE = _FunctionMode()
+
+
+def _handle(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    unwind()
+    recorder = _thread.recorder
+    if func in BACKWARD_CALLS:
+        result = _backward(func, args, kwargs)
+        if not _tapes() and _thread.recorder is None:
+            _thread.removal = modes.pop_on_return(kwargs)
+        return result
+    if func in exposure.CALLS:
+        with modes.suspended():
+            for tape in _tapes():
+                if not (tape.is_wrapped and distributed.is_called_by_wrapper()):
+                    exposure.note(tape, func, args[0])
+    elif recorder is not None:
+        _replace_checkpoint(recorder)
+    elif getattr(func, "__name__", "") != "__get__" and (tapes := _tapes()):
+        return _call_outside(tapes, func, args, kwargs)
+    return func(*args, **kwargs)
+
+
+def _call_outside(tapes: Sequence[Tape], func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Code that has nothing to do with a tape runs as it would without Remate."""
+    if modes.is_being_traced() or private.is_transformed() or modes.is_in_backward():
+        return func(*args, **kwargs)
+    with modes.without_function_modes():
+        tensors = parts_of(tensors_among(args, [*kwargs.values()]))
+        tape = next((each for each in reversed(tapes) if each.is_continued_by(tensors)), None)
+        is_known = any(each.storages.find(tensor) for each in tapes for tensor in tensors)
+    open_tapes = [each for each in tapes if each.is_open]
+    with contextlib.ExitStack() as undo:
+        if tape is not None:
+            recorder = tape.engine.recorder(tape)
+            _record(undo, recorder, None)
+            result = func(*args, **kwargs)
+            with modes.suspended():
+                tape.hand_over(tensors_among(result), recorder.owner)
+            return result
+        if open_tapes and not torch.is_grad_enabled():  # a teacher, or a reference model
+            tape = open_tapes[-1]
+            _dispatch(undo, _DispatchMode(tape.engine.recorder(tape).count, tape, None))
+        elif is_known:
+            _dispatch(undo, _DispatchMode(_call_plainly, None, None))
+        return func(*args, **kwargs)
+
+
+def _pause(undo: contextlib.ExitStack) -> None:
+    """For a backward that is called inside forward."""
+    for mode in modes.DISPATCH_MODES:
+        if isinstance(mode, _DispatchMode):
+            modes.DISPATCH_MODES.remove(mode)
+            undo.callback(modes.DISPATCH_MODES.insert, mode)
+    undo.callback(setattr, _thread, "recorder", _thread.recorder)
+    _thread.recorder = None
+    if modes.saved_hooks() == _HOOKS:
+        modes.pop_saved_hooks()
+        undo.callback(modes.push_saved_hooks, _HOOKS)
+
+
+def _backward(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    tapes = _tapes()
+    if not tapes or private.is_in_custom_function() or modes.is_being_traced():
+        return func(*args, **kwargs)
+    with contextlib.ExitStack() as undo:
+        _pause(undo)
+        with modes.suspended():
+            request = request_of(func, args, kwargs)
+            for tape in tapes:
+                others = [each for each in tapes if each is not tape]
+                if replay := request and tape.engine.plan_backward(tape, request, others):
+                    undo.callback(replay.end)
+                    undo.enter_context(explaining(replay.plan))
+                    weights = set(map(id, tape.engine.loop.model.parameters()))
+                    planned_weights.append(weights)
+                    undo.callback(planned_weights.remove, weights)
+                    replay.begin()
+        return func(*args, **kwargs)
