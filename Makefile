@@ -24,7 +24,7 @@ REQUIREMENTS = $(BIN)/python -c "import tomllib; \
 SUITES := test-torch test-tensorflow test-cpp test-kernels test-python
 CHECKED_BUILDS := sanitize threads fuzz
 .PHONY: setup everything demo demo-cpp example-cpp test $(SUITES) test-install check \
-	$(CHECKED_BUILDS) bench gpu lint lint-python lint-cpp lint-libtorch format stubs
+	check-builds test-samples $(CHECKED_BUILDS) bench gpu lint lint-python lint-cpp lint-libtorch format stubs
 .DELETE_ON_ERROR:
 
 setup:
@@ -72,8 +72,14 @@ test-kernels: everything
 	TF_ENABLE_ONEDNN_OPTS=0 $(PYTEST) tests/tensorflow -m "kernels and not slow"
 
 # The slow checks, which `make test` leaves out.
-check: setup
+check: check-builds
+	@$(MAKE) --no-print-directory test-samples
+
+check-builds: setup
 	@$(MAKE) $(SIDE_BY_SIDE) $(CHECKED_BUILDS) test-install
+
+test-samples: everything
+	REMATE_TEST_SAMPLES=all OMP_NUM_THREADS=1 $(PYTEST) -n $(JOBS) tests/torch/test_op_samples.py
 
 $(CHECKED_BUILDS): .venv/.build-tools
 	MAKEFLAGS= cmake --preset $@ --log-level=WARNING

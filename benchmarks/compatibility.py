@@ -116,15 +116,15 @@ def describe(setup: Setup) -> tuple[list[str], bool]:
     checks = peak <= limit.plan.budget_bytes, all(map(torch.equal, state, expected))
     cells = [f"{plain_peak / 2**20:.0f}", f"{peak / 2**20:.0f}", f"{1 - peak / plain_peak:.0%}"]
     cells += ["yes" if holds else "NO" for holds in checks]
-    return [*cells, "traced" if limit._compiled else "eager"], all(checks)
+    return cells, all(checks)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="all by default")
     names = parser.parse_args().names
-    print("| library | model | eager MiB | Remate MiB | saved | in budget | equal | pass |")
-    print("|---" * 8 + "|")
+    print("| library | model | eager MiB | Remate MiB | saved | in budget | equal |")
+    print("|---" * 7 + "|")
     all_hold = True
     for library, models in MODELS.items():
         for name in (name for name in models if name in names or not names):

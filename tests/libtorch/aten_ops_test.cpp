@@ -79,7 +79,8 @@ TEST(LibtorchAten, OpsThatCheckTheirValues) {
 TEST(LibtorchAten, MultinomialNeverSeesAnInvalidStandIn) {
   static int invalid_calls = 0;
   torch::Library library(torch::Library::IMPL, "aten", c10::DispatchKey::CPU, __FILE__, __LINE__);
-  library.impl("multinomial",
+  // The dispatcher fixes the kernel's signature.
+  library.impl("multinomial",  // NOLINTNEXTLINE(performance-unnecessary-value-param)
                [](const Tensor& chances, c10::SymInt, bool, std::optional<at::Generator>) {
                  invalid_calls += chances.sum(-1).gt(0).all().item<bool>() ? 0 : 1;
                  return chances.argmax(-1, true);

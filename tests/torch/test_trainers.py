@@ -1,12 +1,16 @@
 """Hugging Face's Trainer and Lightning, with one added line."""
 
 import copy
+import random
 
+import datasets
 import lightning
 import peft
 import pytest
+import tokenizers
 import torch
 import transformers
+import trl
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -60,6 +64,61 @@ def test_trainer_with_lora_over_frozen_embeddings(tmp_path):
     check_trainer(model, hugging_face_trainer(tmp_path), 0.7)
 
 
+def trl_options():
+    letters = {letter: number for number, letter in enumerate(["<end>", *"abcdefgh"])}
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer(tokenizers.models.BPE(letters, [])),
+        eos_token="<end>",
+        pad_token="<end>",
+    )
+    settings = {"per_device_train_batch_size": 4, "max_steps": 3, "gradient_checkpointing": False}
+    settings |= {"use_cpu": DEVICE == "cpu", "bf16": False, "disable_tqdm": True}
+    return tokenizer, {**settings, "save_strategy": "no", "learning_rate": 1e-3}
+
+
+def texts(*columns):
+    """Their lengths differ, so each batch is padded to another."""
+    dice = random.Random(0)
+
+    def text():
+        return "".join(dice.choices("abcdefgh", k=dice.randint(60, 200) // len(columns)))
+
+    return datasets.Dataset.from_dict({name: [text() for _ in range(12)] for name in columns})
+
+
+@any_device
+@pytest.mark.filterwarnings("ignore:Remate could not measure")
+def test_sft_trainer(tmp_path):
+    tokenizer, settings = trl_options()
+
+    def train(model):
+        arguments = trl.SFTConfig(tmp_path, **settings)
+        trl.SFTTrainer(
+            model, arguments, train_dataset=texts("text"), processing_class=tokenizer
+        ).train()
+
+    check_trainer(torch_models.llama()[0], train, 0.7)
+    model = torch_models.llama()[0]
+    limit_memory(model, "1MB")
+    with pytest.raises(remate.BudgetError):
+        train(model)
+
+
+@any_device
+@pytest.mark.filterwarnings("ignore:Remate could not measure")
+def test_dpo_trainer(tmp_path):
+    """With LoRA, the reference is the model itself with its adapter off."""
+    tokenizer, settings = trl_options()
+
+    def train(model):
+        pairs = texts("prompt", "chosen", "rejected")
+        arguments = trl.DPOConfig(tmp_path, **settings)
+        trl.DPOTrainer(model, args=arguments, train_dataset=pairs, processing_class=tokenizer).train()
+
+    config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj", "up_proj"])
+    check_trainer(peft.get_peft_model(torch_models.llama()[0], config), train, 0.7)
+
+
 def test_own_checkpointing_and_pinned_outputs_are_reported(capsys):
     model, batch, _ = torch_models.llama()
     limit_memory(model, "1GiB")
@@ -103,16 +162,29 @@ class Classifier(lightning.LightningModule):
         return torch.optim.AdamW(self.parameters())
 
 
+class ManualClassifier(Classifier):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        optimizer = self.optimizers()
+        self.manual_backward(super().training_step(batch, batch_idx))
+        optimizer.step()
+        optimizer.zero_grad()
+
+
 @any_device
-def test_lightning():
+@pytest.mark.parametrize(("kind", "clip"), [(Classifier, 0.1), (ManualClassifier, None)])
+def test_lightning(kind, clip):
     data = TensorDataset(torch.randn(3, 2048, 16), torch_models.labels(3, 2048))
 
     def train(model):
         torch.manual_seed(1)
         quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
         trainer = lightning.Trainer(
-            accelerator=DEVICE, max_epochs=1, gradient_clip_val=0.1, **quiet
+            accelerator=DEVICE, max_epochs=1, gradient_clip_val=clip, **quiet
         )
         trainer.fit(model, DataLoader(data, batch_size=None))
 
-    check_trainer(Classifier(), train, 0.75)
+    check_trainer(kind(), train, 0.75)

@@ -53,6 +53,10 @@ _IS_CAPTURING = [
 _PICKS = ("getitem", "select")
 # Other names under which Dynamo records a call, and which reach the same kernel.
 _SYNONYMS = {"new": "new_empty", "new_tensor": "tensor", "type": "to"}
+_KERNEL_SWITCHES = [
+    getattr(torch._C, f"_get_{name}_enabled")
+    for name in ("cudnn", "mkldnn", "cudnn_sdp", "flash_sdp", "math_sdp", "mem_efficient_sdp")
+]
 
 Replacements = list[tuple[Any, str, Any]]
 """Each is an owner, the name of its attribute, and the value."""
@@ -92,6 +96,21 @@ class Settings:
         if self.is_strict and hasattr(torch._dynamo.config, "enable_dynamo_decompositions"):
             config["enable_dynamo_decompositions"] = False
         return config
+
+
+def unguarded_settings() -> tuple[Any, ...]:
+    """They choose among kernels while a call is traced, and Dynamo does not notice a change."""
+    return (*(get() for get in _KERNEL_SWITCHES), *torch._C._get_sdp_priority_order())
+
+
+def watcher() -> str | None:
+    """What the caller has set to watch a step's calls as eager mode makes them, if anything."""
+    if torch._C._autograd._top_saved_tensors_default_hooks(True):
+        return "saved-tensor hooks"
+    if torch.is_anomaly_enabled():
+        return "anomaly detection"
+    modes = map(torch._C._get_dispatch_stack_at, range(torch._C._len_torch_dispatch_stack()))
+    return next((f"a {type(mode).__name__}" for mode in modes), None)
 
 
 def name_of(target: Any) -> str:

@@ -101,13 +101,16 @@ def _run(node: Node, arguments: Any, device: torch.device) -> _Finding:
     return _Finding(Probe(seconds, workspace), outputs)
 
 
-def _obstacle(node: Node, device: torch.device) -> str | None:
-    """Why the op must not run on made-up values."""
+def _obstacle(node: Node, device: torch.device, guessed: set[Value]) -> str | None:
+    """Why the op must not run on made-up values. No kernel has shown the `guessed` layouts."""
     if getattr(node.call, "namespace", "aten") != "aten":
         return "another library's op may have side effects"
     if not node.is_known and device.type != "cpu":
         # The CPU's kernels raise an exception. A GPU's trip an assertion that ends the context.
         return "made-up values may be invalid for it"
+    if device.type != "cpu" and not guessed.isdisjoint(node.inputs):
+        # One may belong on the host, and a kernel that read it there would crash the process.
+        return "its forward op could not be measured"
     if _touched_bytes(node) > devices.free_bytes(device):
         return "it alone needs more memory than is free"
     return None
@@ -120,8 +123,10 @@ def _fillers(node: Node) -> tuple[int, ...]:
     return (1,) if node.kind.rstrip("_") in _DIVISIONS else (0,)
 
 
-def _measure(node: Node, residents: Mapping[Value, torch.Tensor], device: torch.device) -> _Finding:
-    reason = _obstacle(node, device)
+def _measure(
+    node: Node, residents: Mapping[Value, torch.Tensor], device: torch.device, guessed: set[Value]
+) -> _Finding:
+    reason = _obstacle(node, device, guessed)
     for filler in () if reason else _fillers(node):
         try:
             arguments = stand_in_arguments(node, residents, filler)
@@ -183,13 +188,17 @@ def _complete(
     device: torch.device,
     setting: str,
 ) -> list[Value]:
-    """Give the nodes their probes: known ones, cached ones, or else new ones."""
+    """Give the nodes their probes: known ones, cached ones, or else new ones.
+
+    Returns the values whose fake layouts were wrong.
+    """
     keys = list(map(key_of, nodes))
     recalled = {} if findings.keys() >= set(keys) else recall((setting, _Output._fields), keys)
     for key, (seconds, workspace, outputs) in recalled.items():
         typed = [each and _Output(*each) for each in outputs]
         findings.setdefault(key, _Finding(Probe(seconds, workspace), typed))
     lasting, is_news, wrong = {}, False, []
+    guessed: set[Value] = set()
     drawn_on = {(node.outputs + node.writes)[0].layout.device for node in nodes if node.draws}
     with private.below_autograd(), contextlib.ExitStack() as forks:
         for each in drawn_on | {device}:
@@ -197,7 +206,9 @@ def _complete(
         for node in nodes:
             key = key_of(node)  # anew, since an earlier finding may have corrected an input's type
             is_new = key not in findings
-            finding = findings[key] = findings.get(key) or _measure(node, residents, device)
+            finding = findings.get(key) or _measure(node, residents, device, guessed)
+            findings[key] = finding
+            guessed.update(() if finding.outputs else node.outputs[1:])
             wrong += _apply(finding, node)
             if finding.probe.seconds:
                 lasting[key] = finding.probe.seconds, finding.probe.workspace, finding.outputs

@@ -59,9 +59,10 @@ class _Graph:
             for each in arguments
             if not isinstance(each, torch.nn.Parameter)
         )
-        region = self._regions.pop(sizes, None)
+        key = sizes, compiler.unguarded_settings()
+        region = self._regions.pop(key, None)
         region = region or Region.here(self._module, arguments, self._is_strict)
-        self._regions[sizes] = region
+        self._regions[key] = region
         if len(self._regions) > _MOST_SIZES:
             del self._regions[next(iter(self._regions))]
         results = self._run_region()(region, tensors_among(arguments))  # type: ignore[misc]
@@ -98,6 +99,8 @@ class Intercepted:
         self._compiled = compiler.compile_whole(entry, backend, settings)
 
     def __call__(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if self._settings.is_strict and (watcher := compiler.watcher()):
+            raise InexactError(f"it runs under {watcher}")
         try:
             with running():
                 return self._compiled(function, args, kwargs)

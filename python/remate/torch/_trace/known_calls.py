@@ -29,42 +29,45 @@ _ELEMENTWISE = """
     divide erf erfc exp exp2 expm1 floor floor_divide fmod lerp log log10 log1p log2 logit maximum
     minimum mul multiply nan_to_num neg pow reciprocal remainder round rsqrt rsub sigmoid sign sin
     sinh sqrt square sub subtract tan tanh true_divide trunc where masked_fill
+    acosh asinh atanh deg2rad digamma erfinv frac hypot lgamma logaddexp rad2deg xlogy
     eq ge gt le lt ne isfinite isinf isnan logical_and logical_not logical_or logical_xor
     bitwise_and bitwise_not bitwise_or bitwise_xor
     celu elu gelu glu hardsigmoid hardswish hardtanh leaky_relu logsigmoid mish prelu relu relu6
-    selu silu softplus softsign threshold
+    selu silu softplus softsign threshold hardshrink softshrink tanhshrink
 """
 _REDUCTIONS = """
     all amax amin any argmax argmin argsort cumsum diff logsumexp max mean min norm sort std
-    std_mean sum topk var var_mean log_softmax softmax normalize cosine_similarity
+    std_mean sum topk var var_mean log_softmax softmax softmin normalize cosine_similarity
+    pairwise_distance
 """
 _LAYERS = """
-    addmm baddbmm bmm dot einsum linear matmul mm mv outer embedding
+    addmm addmv baddbmm bilinear bmm dot einsum linear matmul mm mv outer tensordot embedding
     conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d
-    batch_norm group_norm instance_norm layer_norm rms_norm
+    batch_norm group_norm instance_norm layer_norm local_response_norm rms_norm
     adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d avg_pool1d avg_pool2d avg_pool3d
     adaptive_max_pool1d adaptive_max_pool2d max_pool1d max_pool2d max_pool3d
-    fold interpolate pad pixel_shuffle pixel_unshuffle
+    fold grid_sample interpolate pad pixel_shuffle pixel_unshuffle
     multi_head_attention_forward scaled_dot_product_attention
     binary_cross_entropy_with_logits cross_entropy huber_loss kl_div l1_loss mse_loss nll_loss
-    smooth_l1_loss
+    smooth_l1_loss binary_cross_entropy margin_ranking_loss triplet_margin_loss
 """
 _COPIES = """
     cat clone concat concatenate contiguous copy fill flip gather hstack index_select repeat
     repeat_interleave roll scatter scatter_add stack tile tril triu vstack zero
+    diag diag_embed fliplr flipud index_add rot90
     bfloat16 bool double float half int long to type type_as
 """
 _FACTORIES = """
     arange as_tensor empty empty_like eye full full_like linspace new_empty new_full new_ones
     new_zeros ones ones_like scalar_tensor tensor zeros zeros_like
     bernoulli dropout dropout1d dropout2d dropout3d normal rand rand_like randint randn randn_like
-    randperm uniform
+    randperm uniform alpha_dropout
 """
 # Their in-place forms change a tensor's layout, which a trace does not follow.
 _VIEWS = """
     T broadcast_to chunk detach diagonal expand expand_as flatten mT meshgrid movedim narrow permute
     reshape reshape_as select split squeeze swapaxes t transpose unbind unflatten unfold unsqueeze
-    view view_as
+    view view_as broadcast_tensors ravel split_with_sizes
     dim numel shape size stride
 """
 _OPERATORS = """
@@ -161,6 +164,8 @@ def _form(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | Non
     leaves = private.tree_leaves((args, kwargs))
     if any(isinstance(leaf, torch.Generator) for leaf in leaves):
         return "with a generator of its own"
+    if kwargs.get("out") is not None:
+        return "with out="
     for leaf in leaves:
         dtype = leaf.dtype if isinstance(leaf, torch.Tensor) else leaf
         if isinstance(leaf, complex) or (isinstance(dtype, torch.dtype) and dtype not in _DTYPES):

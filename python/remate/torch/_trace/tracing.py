@@ -56,8 +56,7 @@ class _Interpreter(torch.fx.Interpreter):
 
     def run_node(self, node: torch.fx.Node) -> Any:
         if compiler.is_checkpoint(node):
-            (body, *arguments), _ = self.fetch_args_kwargs_from_env(node)
-            return _Interpreter(body, self._recorder, self._is_strict).run(*arguments)
+            return self._run_checkpoint(node)
         paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
         self._recorder.layer = _layer_name(paths[-1]) if paths else ""
         if self._has_loss and not any(path.startswith(_MODEL_PATH) for path in paths):
@@ -70,6 +69,20 @@ class _Interpreter(torch.fx.Interpreter):
             self._recorder.origin_of_backward[number] = origin
         if node.target is mark_loss:
             self.loss = result
+        return result
+
+    def _run_checkpoint(self, node: torch.fx.Node) -> Any:
+        """As a plain call, since the plan chooses what to recompute."""
+        (body, *arguments), options = self.fetch_args_kwargs_from_env(node)
+        if self._is_strict and options.get("use_reentrant") is not False:
+            # It adds up the gradients from inside before it adds those from outside.
+            raise InexactError("it has a checkpoint without use_reentrant=False")
+        first = len(self._recorder.nodes)
+        result = _Interpreter(body, self._recorder, self._is_strict).run(*arguments)
+        inside = self._recorder.nodes[first:]
+        changed = {value.storage for each in inside for value in each.writes + each.statistics}
+        if self._is_strict and changed.difference(*(each.outputs for each in inside)):
+            raise InexactError("a checkpoint changes a buffer, and eager mode does that twice")
         return result
 
     def _vet(self, node: torch.fx.Node) -> None:
