@@ -100,7 +100,18 @@ def test_data_parallel():
 @pytest.mark.parametrize("backend", ["eager", "inductor"])
 @pytest.mark.parametrize("strict", [False, True])
 def test_export_gets_the_plain_model(strict, backend):
-    model, x, _ = perceptron()
+    class Outer(nn.Module):
+        """Strict export cannot start in one of PyTorch's own modules."""
+
+        def __init__(self, inner):
+            super().__init__()
+            self.inner = inner
+
+        def forward(self, x):
+            return self.inner(x)
+
+    inner, x, _ = perceptron()
+    model = Outer(inner)
     expected = str(torch.export.export(model, (x,), strict=strict).graph)
     limit_memory(model, "1kB", backend=backend, verbose=0)
     assert str(torch.export.export(model, (x,), strict=strict).graph) == expected

@@ -43,8 +43,8 @@ _QUESTIONS = (
     *("is_compiling", "is_dynamo_compiling", "is_exporting"),
     *("_is_in_optimized_module", "_is_make_fx_tracing"),
 )
-# Hugging Face asks in these only to avoid a ContextVar, which Dynamo cannot trace.
-_HARMLESS_ASKERS = ("transformers.utils.output_capturing", "kernels.")
+# These ask only to avoid code that Dynamo cannot trace, such as Hugging Face's ContextVar.
+_HARMLESS_ASKERS = ("transformers.utils.output_capturing", "kernels.", "remate.torch._tape.")
 # Hugging Face asks these too. A Python value is a graph break unless Dynamo knows it.
 _IS_CAPTURING = [
     getattr(package, "is_current_stream_capturing", None) for package in (torch.cuda, torch.xpu)

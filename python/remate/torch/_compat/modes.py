@@ -154,6 +154,9 @@ def never_compile(function: Callable[..., Any], *, inside: bool = True) -> None:
     set_code_exec_strategy(function.__code__, _FrameExecStrategy(_FrameAction.SKIP, below))
 
 
+break_graph = torch._dynamo.graph_break
+
+
 def compiled_call(module: torch.nn.Module) -> Callable[..., Any] | None:
     """What a call of the module runs in place of its hooks and its `forward`."""
     return module._compiled_call_impl

@@ -1,5 +1,6 @@
 """Finds the calls of limited modules through PyTorch's global hooks, so no model is changed."""
 
+import functools
 import sys
 import threading
 import types
@@ -34,6 +35,8 @@ class Limited(Protocol):
 
 
 _limits: dict[weakref.ref[nn.Module], Limited] = {}
+_limited_ids: dict[int, object] = {}
+"""The same modules, in a form that Dynamo can read."""
 _direct_calls: list[object] = []
 _handles: list[RemovableHandle] = []
 _lock = threading.RLock()
@@ -54,11 +57,13 @@ def limit_of(model: nn.Module) -> Limited | None:
 
 def add(model: nn.Module, limited: Limited) -> None:
     _limits[weakref.ref(model, _limits.pop)] = limited  # type: ignore[arg-type]
+    _limited_ids[id(model)] = weakref.ref(model, functools.partial(_limited_ids.pop, id(model)))
     _update_hooks()
 
 
 def remove(model: nn.Module) -> None:
     _limits.pop(weakref.ref(model), None)
+    _limited_ids.pop(id(model), None)
     _update_hooks()
     scope.unwind()
     scope.tidy()
@@ -80,6 +85,9 @@ def is_for_training() -> bool:
 
 def _enter(module: nn.Module, args: Any) -> None:
     if torch.compiler.is_dynamo_compiling():
+        is_users = not dynamo.state.is_running and not torch.compiler.is_exporting()
+        if is_users and torch.is_grad_enabled() and id(module) in _limited_ids:
+            modes.break_graph()  # so this hook runs for real
         return
     frame = sys._getframe(1)
     scope.unwind()
