@@ -30,6 +30,7 @@ void bind_profile(nb::module_& module);
 void bind_batch(nb::module_& module);
 void bind_capture(nb::module_& module);
 void bind_runtime(nb::module_& module);
+void bind_torch(nb::module_& module);
 
 // From a number of bytes or any spelling of a budget.
 Budget to_budget(nb::handle budget);

@@ -2,6 +2,7 @@
 #include <cstring>
 
 #include "bindings.hpp"
+#include "tape/cells.hpp"
 
 namespace remate::python {
 namespace {
@@ -23,6 +24,8 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
   } catch (const BudgetError& error) {
     raise(nb::module_::import_("remate._errors").attr("BudgetError"), message_of(error),
           error.smallest_budget());
+  } catch (const tape::Unsupported& error) {
+    raise(nb::module_::import_("remate._errors").attr("UnsupportedError"), message_of(error));
   } catch (const FileError& error) {
     raise(PyExc_OSError, error.error_number(), message_of(error));
   } catch (const Error& error) {

@@ -15,4 +15,5 @@ NB_MODULE(_core, module) {  // NOLINT: the macro's own names and parameters
   bind_batch(module);
   bind_capture(module);
   bind_runtime(module);
+  bind_torch(module);
 }

@@ -43,6 +43,11 @@ class Planner:
             print(f"Remate: {text}", flush=True)
 
     def plan(
+        self, graph: _core.Graph, usable_bytes: Callable[[], int], batch_size: int | None = None
+    ) -> _core.Plan:
+        return self.show(self.find(graph, usable_bytes, batch_size))
+
+    def find(
         self,
         graph: _core.Graph,
         usable_bytes: Callable[[], int],
@@ -53,7 +58,7 @@ class Planner:
         if self._costs is not None:
             graph = _core.with_measured_costs(graph, self._costs)
         options = self._time_limit, self._seed, batch_size, is_revision
-        return self._shown(self._planner.plan(graph, usable_bytes, *options))
+        return self._planner.plan(graph, usable_bytes, *options)
 
     def choose(
         self,
@@ -63,13 +68,13 @@ class Planner:
         *,
         is_revision: bool = False,
     ) -> _core.Plan:
-        return self._shown(self._planner.choose(graph, usable_bytes, orders, is_revision))
+        return self._planner.choose(graph, usable_bytes, orders, is_revision)
 
     def estimate(self, graph: _core.Graph, usable_bytes: Callable[[], int]) -> _core.Plan:
         planner = _core.StepPlanner(self._budget)
         return planner.plan(graph, usable_bytes, self._time_limit, self._seed)
 
-    def _shown(self, plan: _core.Plan) -> _core.Plan:
+    def show(self, plan: _core.Plan) -> _core.Plan:
         is_news = plan.plain_peak_bytes > _NOTABLY_LARGER * self._largest_shown
         if (self._verbose > 1 or (self._verbose and is_news)) and self._may_print():
             print(_core.plan_table(plan, self._baseline), flush=True)

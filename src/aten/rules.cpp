@@ -16,6 +16,7 @@ AtenRule aten_rule(std::string_view kind) {
   const auto is_among = [kind](std::initializer_list<std::string_view> kinds) {
     return std::ranges::find(kinds, kind) != kinds.end();
   };
+  const auto mentions = [kind](std::string_view part) { return kind.find(part) != kind.npos; };
   return {
       .hides_statistics = is_among({"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm",
                                     "batch_norm_update_stats", "batch_norm_gather_stats",
@@ -30,6 +31,8 @@ AtenRule aten_rule(std::string_view kind) {
       .rejects_zeros =
           is_among({"multinomial", "_standard_gamma", "_sample_dirichlet", "_assert_async",
                     "linalg_lu_solve", "lu_unpack", "linalg_ldl_solve"}),
+      .has_erratic_workspace = mentions("conv") || mentions("rnn") || mentions("fft") ||
+                               mentions("cudnn") || mentions("miopen") || mentions("linalg"),
       .hidden_write = is_among({"_cudnn_rnn", "miopen_rnn"})                     ? "dropout_state"
                       : is_among({"_cudnn_rnn_backward", "miopen_rnn_backward"}) ? "reserve"
                                                                                  : "",

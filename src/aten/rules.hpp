@@ -27,6 +27,8 @@ struct AtenRule {
   // Zeros are outside its domain, and on CUDA a failed check ends the context, so it is probed on
   // ones.
   bool rejects_zeros = false;
+  // A library picks its algorithm by shape, so a smaller input can take a larger workspace.
+  bool has_erratic_workspace = false;
   // The argument that it writes to although its schema does not say so, or nothing.
   std::string_view hidden_write;
 };

@@ -113,7 +113,9 @@ def test_dpo_trainer(tmp_path):
     def train(model):
         pairs = texts("prompt", "chosen", "rejected")
         arguments = trl.DPOConfig(tmp_path, **settings)
-        trl.DPOTrainer(model, args=arguments, train_dataset=pairs, processing_class=tokenizer).train()
+        trl.DPOTrainer(
+            model, args=arguments, train_dataset=pairs, processing_class=tokenizer
+        ).train()
 
     config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj", "up_proj"])
     check_trainer(peft.get_peft_model(torch_models.llama()[0], config), train, 0.7)

@@ -26,26 +26,21 @@ class _Enforcer:
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
         self._guard = Guard(loop.model)
-        self.engine = TapeEngine(loop, self._guard.note_backward)
+        self.engine = TapeEngine(loop, self._follow_model, self._guard.note_backward)
         self._compiled: CompiledEngine | None = None
         self._is_traceable = True
         self._bypass: weakref.ref[scope.Call] | None = None
-        self._follow_model()
         if modes.is_compiled_in_place(loop.model):
             self._honour_compile()
         elif loop.planner.uses_inductor:
             self._trace_calls()
 
     def _follow_model(self) -> None:
-        with modes.without_function_modes():
-            _advice.check_parameters(self._loop.model)
-            self.engine.name_layers()
-            self._guard.cover_parameters()
+        _advice.check_parameters(self._loop.model)
+        self._guard.cover_parameters()
 
     def before_call(self, module: torch.nn.Module) -> None:
         self._guard.is_off = False
-        if not scope.has_open_tape(self.engine):
-            self._follow_model()
         if module is self._loop.model and modes.is_compiled_in_place(module):
             self._honour_compile()
         elif self._loop.planner.uses_inductor and self._is_traceable:

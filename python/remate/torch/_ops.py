@@ -65,6 +65,17 @@ def dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
     return [tensor] if not tensor.is_meta and private.has_storage(tensor) else []
 
 
+def tensors_among(*arguments: Any) -> list[torch.Tensor]:
+    """An op's arguments nest in lists alone, and this is several times faster than a pytree."""
+    tensors = []
+    for each in arguments:
+        if isinstance(each, torch.Tensor):
+            tensors.append(each)
+        elif isinstance(each, list | tuple):
+            tensors += tensors_among(*each)
+    return tensors
+
+
 def bytes_of(tensor: torch.Tensor) -> int:
     return sum(part.nbytes for part in dense_parts(tensor))
 

@@ -144,7 +144,10 @@ class OutlinePlanner:
     def note_checkpoints(self) -> None:
         self.say_once("the model's own gradient checkpointing is on, and the plan replaces it.")
 
-    def plan_graph(
+    def show(self, plan: _core.Plan) -> _core.Plan:
+        return self._planner.show(plan)
+
+    def find_plan(
         self,
         graph: _core.Graph,
         device: torch.device,
@@ -164,7 +167,7 @@ class OutlinePlanner:
             return devices.free_bytes(device) + own_bytes
 
         if orders is None:
-            plan = self._planner.plan(graph, usable_bytes, batch_size, is_revision=is_revision)
+            plan = self._planner.find(graph, usable_bytes, batch_size, is_revision=is_revision)
         else:
             plan = self._planner.choose(graph, usable_bytes, orders, is_revision=is_revision)
         if device.type == "cpu" and plan.peak_bytes > self._highest_peak:
@@ -182,7 +185,7 @@ class OutlinePlanner:
         graph = capture.graph
         ours = owned_bytes + distinct_bytes([*outline.inputs, *outline.held])
         batch_size = batch_size_of(each.shape for each in outline.inputs if id(each) not in names)
-        plan = self.plan_graph(graph, device, ours, batch_size=batch_size)
+        plan = self.show(self.find_plan(graph, device, ours, batch_size=batch_size))
         constants = list(outline.trace.constants.values())
         program = capture.lower(plan)
         residents = dict(zip(outline.trace.inputs, outline.inputs, strict=True))

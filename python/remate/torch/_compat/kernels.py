@@ -2,13 +2,11 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
 from remate.torch._compat import interfaces_of_this_release
-
-_Result = TypeVar("_Result")
 
 _FLAGS = (
     *("mkldnn_enabled", "mkldnn_deterministic", "nnpack_enabled"),
@@ -23,7 +21,7 @@ def _set_deterministic(mode: bool) -> None:
 
 
 with interfaces_of_this_release():
-    _ACCESSORS: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
+    ACCESSORS: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
         # An LSTM's kernel makes what backward needs only if gradients are on.
         (torch.is_grad_enabled, torch._C._set_grad_enabled),
         (torch.get_default_dtype, torch.set_default_dtype),
@@ -40,21 +38,9 @@ with interfaces_of_this_release():
     ]
 
 
+ELEMENTWISE_COUNT = 4
+"""No library's flag bears on an elementwise op, so it depends on only the first few."""
+
+
 def settings() -> tuple[Any, ...]:
-    return tuple([get() for get, _ in _ACCESSORS])
-
-
-def call_under(then: tuple[Any, ...], function: Callable[..., _Result], *args: Any) -> _Result:
-    """`then` is an earlier result of `settings`."""
-    changes = [
-        (change, old, new)
-        for (_, change), old, new in zip(_ACCESSORS, settings(), then, strict=True)
-        if old != new
-    ]
-    try:
-        for change, _, new in changes:
-            change(new)
-        return function(*args)
-    finally:
-        for change, old, _ in changes:
-            change(old)
+    return tuple(get() for get, _ in ACCESSORS)

@@ -84,6 +84,8 @@ def pop_on_return(kwargs: dict[str, Any]) -> object:
 
 
 without_function_modes = torch._C.DisableTorchFunction
+without_dispatch_modes = torch._C._DisableTorchDispatch
+top_saved_hooks: Callable[[bool], Any] = _autograd._top_saved_tensors_default_hooks
 
 
 @contextlib.contextmanager
@@ -98,15 +100,8 @@ def suspended() -> Iterator[None]:
         DISPATCH_MODES.replace_with(hidden)
 
 
-@contextlib.contextmanager
-def unobserved() -> Iterator[None]:
-    """For work on plain tensors only."""
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-        yield
-
-
 def saved_hooks() -> Hooks | None:
-    hooks: Hooks | None = _autograd._top_saved_tensors_default_hooks(True)
+    hooks: Hooks | None = top_saved_hooks(True)
     return hooks
 
 

@@ -25,21 +25,21 @@ with interfaces_of_this_release():
 __all__ = ["FakeTensor", "FakeTensorMode", "TorchDispatchMode", "tree_leaves", "tree_map_only"]
 
 
+storage_use_count = torch._C._storage_Use_Count
+current_node = torch._C._current_autograd_node
+without_autocast = torch._C._DisableAutocast
+next_backward_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
+"""Autograd numbers its nodes as forward creates them."""
+has_forward_gradients = torch._C._is_fwd_grad_enabled
+"""A custom Function's forward turns them off, which `no_grad` does not."""
+
+
 def tensors_in(structure: Any) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(structure) if isinstance(leaf, torch.Tensor)]
 
 
 def storage_id(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
-
-
-def id_of(storage: torch.UntypedStorage) -> int:
-    return int(storage._cdata)
-
-
-def is_ours_alone(storage: torch.UntypedStorage) -> bool:
-    """Whether no tensor uses it."""
-    return bool(torch._C._storage_Use_Count(storage._cdata) == 1)
 
 
 def generator_id(generator: torch.Generator) -> int:
@@ -86,8 +86,7 @@ def is_transformed() -> bool:
 
 
 def is_in_custom_function() -> bool:
-    """Its forward turns forward-mode gradients off as well, which `no_grad` does not."""
-    return not torch._C._is_fwd_grad_enabled()
+    return not has_forward_gradients()
 
 
 @functools.cache
@@ -100,36 +99,39 @@ def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else int(tensor._version)
 
 
-def version_probe(tensor: torch.Tensor) -> torch.Tensor:
+def version_probe(tensor: torch.Tensor) -> torch.Tensor | None:
     """An empty tensor that shares this one's version. It works inside a dispatch mode too."""
-    empty = torch.empty(0, device=tensor.device)
     if tensor.is_inference() or tensor.is_quantized or tensor.is_nested:
-        return empty
+        return None
     with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False):
         probe = tensor.detach()
-    probe.data = empty
+    probe.data = torch.empty(0, device=tensor.device)
     return probe
 
 
 @functools.cache
-def _signature(op: Any) -> list[tuple[str, bool]]:
-    arguments = op._schema.arguments
-    return [(each.name, bool(each.alias_info and each.alias_info.is_write)) for each in arguments]
+def typed_arguments(op: Any) -> list[tuple[str, str, bool]]:
+    """Each one's name and type, and whether the op writes to it. A higher-order op has none."""
+    arguments = op._schema.arguments if hasattr(op, "overloadpacket") else ()
+    return [
+        (each.name, str(each.real_type), bool(each.alias_info and each.alias_info.is_write))
+        for each in arguments
+    ]
+
+
+def bare_function(op: Any) -> Callable[..., Any]:
+    """The same call, without a Python frame around it."""
+    return op._op if type(op) is torch._ops.OpOverload else op  # type: ignore[no-any-return]
 
 
 def named_arguments(op: Any, args: Any, kwargs: Any) -> Iterator[tuple[str, Any, bool]]:
     """Each argument's name and value, and whether the op writes to it."""
-    for position, (name, is_written) in enumerate(_signature(op)):
+    for position, (name, _, is_written) in enumerate(typed_arguments(op)):
         yield name, args[position] if position < len(args) else kwargs.get(name), is_written
 
 
 def takes_device(op: Any) -> bool:
     return any(each.name == "device" and each.kwarg_only for each in op._schema.arguments)
-
-
-def next_backward_number() -> int:
-    """Autograd numbers its nodes as forward creates them."""
-    return int(torch._C._autograd._get_sequence_nr())
 
 
 def current_backward_number() -> int | None:
@@ -191,6 +193,13 @@ def attribute_tables(module: torch.nn.Module) -> list[dict[str, Any]]:
 
 def buffer_table(module: torch.nn.Module) -> dict[str, Any]:
     return module._buffers
+
+
+def has_running_state(module: torch.nn.Module) -> bool:
+    """Whether it has a buffer of the kind that forward updates, as BatchNorm has."""
+    constants = getattr(module, "_non_persistent_buffers_set", ())
+    buffers = module.named_buffers(recurse=False)
+    return any(each.is_floating_point() and name not in constants for name, each in buffers)
 
 
 def add_own_hook(tensor: torch.Tensor, hook: Any) -> RemovableHandle:

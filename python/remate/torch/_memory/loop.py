@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from remate import _core
@@ -79,9 +80,13 @@ class Surroundings:
     held: list[torch.Tensor]
     """Weights and buffers."""
     set_aside: dict[str, int]
-    step_workspace: int
+    footprint: optimizers.Footprint
     owned_bytes: int
     """The optimizer state and gradients that exist now."""
+
+    @property
+    def step_workspace(self) -> int:
+        return self.footprint.workspace
 
 
 def refuse_double_backward() -> None:
@@ -141,13 +146,13 @@ class Loop:
         is_replay = owner is not None
         return Company(has_gradients, passes, is_replay and pending is not owner, is_replay)
 
-    def note_wrapper(self) -> bool:
-        """During forward, when DDP can be seen. Returns whether the model is in a wrapper."""
+    def note_ddp(self) -> bool:
+        """During forward, when DDP can be seen. Returns whether the model is in it."""
         self._bucket_bytes = distributed.bucket_bytes(self.model)
-        return bool(self._bucket_bytes) or any(map(distributed.is_wrapper, self.model.modules()))
+        return bool(self._bucket_bytes)
 
     def begin_pass(self, inputs: Sequence[torch.Tensor]) -> Company:
-        self.note_wrapper()
+        self.note_ddp()
         return self._company(inputs)
 
     def add_pass(self, owner: AnyPass) -> None:
@@ -168,12 +173,18 @@ class Loop:
         settings = given if isinstance(given, str) else optimizers.settings_of(given)
         return settings, self._bucket_bytes
 
+    def state_count(self) -> int:
+        """How many parameters the optimizer has state for."""
+        return 0 if isinstance(self._optimizer, str) else len(self._optimizer.state)
+
     def surroundings(self, company: Company, leaves: Sequence[torch.Tensor]) -> Surroundings:
         """The plan itself counts the gradients of `leaves`, if the company keeps them."""
         parameters = distributed.stored_parameters(self.model)
         optimizer = None if isinstance(self._optimizer, str) else self._optimizer
         stepped = [] if optimizer is None else optimizers.parameters_of(optimizer)
-        weights = list({id(each): each for each in (*parameters, *stepped)}.values())
+        distinct = {id(each): each for each in (*parameters, *stepped)}.values()
+        weights = [each for each in distinct if not is_lazy(each)]
+        buffers = [each for each in self.model.buffers() if not is_lazy(each)]
         trainable = [each for each in weights if each.requires_grad]
         key = self.settings(), tuple((id(each), each.shape, each.dtype) for each in trainable)
         if key not in self._footprints:
@@ -189,7 +200,7 @@ class Loop:
         state_now = optimizers.state_bytes_of(optimizer, list(optimizer.state)) if optimizer else 0
         gradients_now = _bytes_of(each.grad for each in weights if each.grad is not None)
         return Surroundings(
-            held=[*map(private.local_part, weights), *self.model.buffers()],
+            held=[*map(private.local_part, weights), *buffers],
             set_aside={
                 "optimizer state": max(state_now, footprint.state_bytes),
                 "earlier gradients": max(sets * whole, unplanned),
@@ -197,6 +208,6 @@ class Loop:
                 "DDP's buckets": self._bucket_bytes,
                 "FSDP's gathered shards": distributed.gathered_bytes(self.model),
             },
-            step_workspace=footprint.workspace,
+            footprint=footprint,
             owned_bytes=state_now + gradients_now,
         )

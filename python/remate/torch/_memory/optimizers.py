@@ -17,6 +17,8 @@ from remate.torch._compat import modes, private
 
 # Each parameter's update depends on that parameter alone.
 _SEPARABLE = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop)
+_CPU_BYTES_A_SECOND, _GPU_BYTES_A_SECOND = 3e10, 1e12
+_TICKS_A_CALL = 3
 
 
 def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
@@ -76,6 +78,13 @@ def state_bytes_of(optimizer: Optimizer, parameters: Sequence[torch.Tensor]) -> 
 class Footprint:
     state_bytes: int
     workspace: int
+    calls: int
+    touched_bytes: int
+
+    def seconds(self, device: torch.device, tick: float) -> float:
+        """An estimate, in which each call is a pass over its tensors."""
+        speed = _GPU_BYTES_A_SECOND if device.type == "cuda" else _CPU_BYTES_A_SECOND
+        return _TICKS_A_CALL * tick * self.calls + self.touched_bytes / speed
 
 
 class _Lifetimes(private.TorchDispatchMode):
@@ -84,6 +93,7 @@ class _Lifetimes(private.TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.events: list[tuple[int, int]] = []
+        self.calls = self.touched_bytes = 0
         self._addresses: dict[weakref.ref[torch.UntypedStorage], int] = {}
         self._dead: list[weakref.ref[torch.UntypedStorage]] = []
 
@@ -96,6 +106,8 @@ class _Lifetimes(private.TorchDispatchMode):
             return 1.0
         result = op(*args, **(kwargs or {}))
         self.log_deaths()
+        self.calls += 1
+        self.touched_bytes += sum(each.nbytes for each in private.tensors_in((args, result)))
         seen = {
             private.storage_id(leaf)
             for leaf in private.tensors_in((args, kwargs))
@@ -150,6 +162,7 @@ def footprint(optimizer: Optimizer, parameters: Sequence[torch.Tensor]) -> Footp
         with modes.suspended():  # it also takes this mode off again
             modes.DISPATCH_MODES.push(lifetimes)
             for _ in range(2):
+                lifetimes.calls = lifetimes.touched_bytes = 0
                 private.bare_step(optimizer)(shadow)
     except Exception as error:
         raise UnsupportedError(
@@ -158,7 +171,8 @@ def footprint(optimizer: Optimizer, parameters: Sequence[torch.Tensor]) -> Footp
         ) from error
     lifetimes.log_deaths()
     usage = _core.replay_allocations(lifetimes.events)
-    return Footprint(usage.kept_bytes, usage.peak_bytes - usage.kept_bytes)
+    workspace = usage.peak_bytes - usage.kept_bytes
+    return Footprint(usage.kept_bytes, workspace, lifetimes.calls, lifetimes.touched_bytes)
 
 
 def is_separable(optimizer: Optimizer) -> bool:

@@ -2,8 +2,8 @@
 
 The user's code and autograd run eagerly, once. Each ATen call goes on a tape, and autograd saves
 references into that tape instead of tensors. When backward is called, the tape and autograd's graph
-are planned, and hooks on autograd's nodes make each saved tensor again just in time.
+are planned, and each saved tensor is made again just in time. The bookkeeping is in src/tape.
 
-    scope -> tape -> storages       while forward and the loss run
-    engine -> backward -> schedule -> replay       when backward is called
+    module_hooks -> scope -> the core's recorder -> native    while forward and the loss run
+    engine -> backward -> node_costs -> planning              at a backward on a new path
 """

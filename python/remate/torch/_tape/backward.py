@@ -1,51 +1,42 @@
 """Walks autograd's graph as its engine will, to learn what each node reads and holds."""
 
 import bisect
+import functools
 from collections import Counter
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from remate import _core
 from remate.torch import _ops
 from remate.torch._compat import private
 from remate.torch._layout import Layout
-from remate.torch._tape.cells import Cell, Place, View
 from remate.torch._tape.costs import Cost
 from remate.torch._tape.node_costs import Task, gradient_layout
 from remate.torch._tape.request import Edge, Request
-from remate.torch._tape.tape import Pass, Saved, Tape
+from remate.torch._tape.tape import Pass, Tape
 
 _NEARBY = 2  # an in-place op on a view makes up to three nodes
+_dense = functools.lru_cache(4096)(Layout.dense)
+
+SavedByNode = dict[Any, tuple[list[_core.Saved], list[Any]]]
+"""What each node saved on the tape, and what else."""
 
 
-@dataclass(eq=False, slots=True)
-class Stage:
-    """One node of autograd's graph. Its gradients are cells that only count bytes."""
-
-    name: str
-    layer: str = ""
-    node: Any = None
-    saved: Sequence[Saved] = ()
-    gradients: list[Cell] = field(default_factory=list)
-    made: list[Cell] = field(default_factory=list)
-    seconds: float = 0
-    workspace: int = 0
-
-    @property
-    def cells(self) -> list[Cell]:
-        return list(dict.fromkeys(each.entry.cell for each in self.saved))
+class _Gradient(NamedTuple):
+    storage: int
+    """Its position among the storages of all gradients."""
+    layout: Layout
 
 
 @dataclass
-class Backward:
-    stages: list[Stage] = field(default_factory=list)
-    tangents: list[Cell] = field(default_factory=list)
-    """The gradients that come from outside the stages."""
-    leaves: list[torch.Tensor] = field(default_factory=list)
-    lasting: list[Cell] = field(default_factory=list)
-    """The gradients that are still there at the end."""
+class _Stage:
+    """The storages of the gradients that one node reads and makes."""
+
+    gradients: list[int]
+    made: list[int] = field(default_factory=list)
 
 
 def _is_leaf(node: Any) -> bool:
@@ -68,20 +59,27 @@ def _from_leaves_up(roots: Iterable[Any]) -> dict[Any, Sequence[Edge]]:
     return edges
 
 
+def nodes_by_number(request: Request) -> dict[int, Any]:
+    nodes = _from_leaves_up(node for node, _ in request.roots)
+    return {private.number_of(node): node for node in nodes}
+
+
 class Walk:
     """The part of one backward that belongs to a tape."""
 
-    def __init__(
-        self, tape: Tape, request: Request, weights: Container[int], other_tapes: Iterable[Tape]
-    ) -> None:
-        """`weights` are the ids of the model's parameters."""
-        self._tape, self._request = tape, request
+    def __init__(self, tape: Tape, request: Request, other_tapes: Iterable[Tape]) -> None:
+        self.tape, self.request = tape, request
         self._edges = _from_leaves_up(node for node, _ in request.roots)
         self._running = self._find_running()
-        self._owners = {number: each for each in tape.passes for number in each.layers}
+        self._layers: dict[int, str] = {}
+        self._owners: dict[int, Pass] = {}
+        for each in tape.passes:
+            self._layers |= (layers := each.layers())
+            self._owners |= dict.fromkeys(layers, each)
         claimed = {
-            number for other in other_tapes for each in other.passes for number in each.layers
+            number for other in other_tapes for each in other.passes for number in each.layers()
         }
+        weights = tape.engine.survey.parameter_ids
         leading: set[Any] = set()
         for node, edges in self._edges.items():
             is_ours = id(node.variable) in weights if _is_leaf(node) else bool(self._owner(node))
@@ -101,7 +99,7 @@ class Walk:
         return self._owners.get(private.number_of(node))
 
     def _find_running(self) -> set[Any]:
-        targets = self._request.targets
+        targets = self.request.targets
         if targets is None:
             return set(self._edges)
         running: set[Any] = set()
@@ -111,49 +109,45 @@ class Walk:
         return running
 
     def _is_wanted(self, edge: Edge) -> bool:
-        return edge[0] in self._running or edge in (self._request.targets or ())
+        return edge[0] in self._running or edge in (self.request.targets or ())
 
-    def find_saved(self) -> dict[Any, tuple[list[Saved], list[Any]]] | None:
-        """What each node saved on the tape, and what else. None: an earlier backward freed some."""
-        found: dict[Any, tuple[list[Saved], list[Any]]] = {}
+    def find_saved(self) -> SavedByNode | None:
+        """None if an earlier backward has freed some."""
+        found: SavedByNode = {}
         for node in self._nodes:
             packed = private.packed_by(node)
             if packed is None:
                 return None
-            ours = [each for each in packed if isinstance(each, Saved) and each.tape is self._tape]
+            ours = [e for e in packed if isinstance(e, _core.Saved) and e.tape is self.tape]
             others = [each for each in packed if not any(each is own for own in ours)]
             found[node] = ours, others
-            for tensor in filter(torch.is_tensor, others):
-                for part in _ops.dense_parts(tensor):
-                    self._tape.storages.meet(part, self.passes[-1])
+            if others:
+                self.tape.meet([*filter(torch.is_tensor, others)], self.passes[-1])
         # Some nodes do not list what they saved. Theirs was packed about when they were made.
         closed = {
             private.number_of(node): node for node in self._nodes if private.hides_saved(node)
         }
         claimed = {each for ours, _ in found.values() for each in ours}
-        for each in (saved() for owner in self.passes if closed for saved in owner.saved):
-            if each is not None and each not in claimed:
-                near = (
-                    each.number + step for step in sorted(range(-_NEARBY, _NEARBY + 1), key=abs)
-                )
+        for each in (saved for owner in self.passes if closed for saved in owner.saved()):
+            if each not in claimed:
+                near = (each.node + step for step in sorted(range(-_NEARBY, _NEARBY + 1), key=abs))
                 if node := next((closed[number] for number in near if number in closed), None):
                     found[node][0].append(each)
         return found
 
     def stages(
-        self, saved: dict[Any, tuple[list[Saved], list[Any]]], cost_of: Callable[[Task], Cost]
-    ) -> Backward:
-        device, backward = self._tape.device, Backward()
-        flow = _Flow(backward, {node: self._edges[node] for node in self._nodes}, self._request)
+        self, saved: SavedByNode, cost_of: Callable[[Task], Cost]
+    ) -> tuple[_core.Backward, list[torch.Tensor]]:
+        """The backward, and the leaves that get a gradient from it."""
+        device, backward = self.tape.device, _core.Backward()
+        flow = _Flow({node: self._edges[node] for node in self._nodes}, self.request)
         self._seed(flow)
-        uses = {number: use for each in self.passes for number, use in each.functions.items()}
+        uses = {number: use for each in self.passes for number, use in each.functions().items()}
         numbers = sorted(uses)
         later = float("inf")
         for node in self._nodes:
             given, number = flow.take(node), private.number_of(node)
-            owner = self._owners.get(number)
-            stage = Stage(node.name(), owner.layers[number] if owner else "", node, saved[node][0])
-            stage.gradients = [view.cell for view in given if view]
+            stage = _Stage([each.storage for each in given if each])
             # Functions inside a custom Function take the numbers up to the next node's.
             inner = numbers[
                 bisect.bisect_left(numbers, number) : bisect.bisect_left(numbers, later)
@@ -162,23 +156,42 @@ class Walk:
                 gradient_layout(edge, device) if self._is_wanted(edge) else None
                 for edge in self._edges[node]
             ]
-            layouts = [view and view.layout for view in given]
+            layouts = [each and each.layout for each in given]
             task = Task(node, layouts, *saved[node], wanted, [uses[each] for each in inner])
             cost = cost_of(task) if any(given) else Cost(0, 0)
-            stage.seconds, stage.workspace = cost.seconds, cost.workspace
-            if owner and number in owner.hooked:  # the hook may return a new gradient
-                stage.workspace += sum(layout.bytes for layout in layouts if layout)
             flow.hand_on(node, given, cost, stage)
-            stage.gradients = [cell for cell in stage.gradients if cell not in stage.made]
-            backward.stages.append(stage)
+            is_foreign = bool(task.saved) and private.runs_foreign_code(node)
+            is_usual = bool(task.saved) and not is_foreign and not private.hides_saved(node)
+            backward.add_stage(
+                node.name(),
+                self._layers.get(number, ""),
+                number,
+                task.saved,
+                [each for each in stage.gradients if each not in stage.made],
+                stage.made,
+                cost.seconds,
+                cost.workspace + self._extra_workspace(number, layouts),
+                unpacks_first=is_usual and any(given),
+                may_write=is_foreign,
+            )
             later = number
-        return backward
+        backward.gradient_bytes, backward.keeps_graph = flow.sizes, self.request.keeps_graph
+        backward.tangents, backward.lasting = flow.tangents, flow.lasting
+        return backward, flow.leaves
+
+    def _extra_workspace(self, number: int, given: Sequence[Layout | None]) -> int:
+        """A hook may return a new gradient, and a checkpoint makes its whole segment again."""
+        owner = self._owners.get(number)
+        if owner is None:
+            return 0
+        hooked = sum(each.bytes for each in given if each) if number in owner.hooked else 0
+        return hooked + sum(each.made_bytes for each in owner.segments if number in each.nodes)
 
     def _seed(self, flow: "_Flow") -> None:
-        own, device = set(self._nodes), self._tape.device
-        given = dict(zip(self._request.roots, self._request.given, strict=False))
+        own, device = set(self._nodes), self.tape.device
+        given = dict(zip(self.request.roots, self.request.given, strict=False))
         from_others = [edge for node in self._running - own for edge in self._edges[node]]
-        for edge in dict.fromkeys([*self._request.roots, *from_others]):
+        for edge in dict.fromkeys([*self.request.roots, *from_others]):
             tensor = given.get(edge)
             if edge[0] in own and tensor is not None and _ops.is_plain(tensor):
                 flow.seed(edge, Layout.of(tensor), 0)  # the caller holds it throughout
@@ -190,63 +203,69 @@ class Walk:
 class _Flow:
     """The gradients on their way between nodes."""
 
-    def __init__(
-        self, backward: Backward, edges: dict[Any, Sequence[Edge]], request: Request
-    ) -> None:
-        self._backward, self._edges, self._targets = backward, edges, request.targets or set()
-        self._waiting: dict[Edge, View] = {}
-        self._holders: Counter[Cell] = Counter()
+    def __init__(self, edges: dict[Any, Sequence[Edge]], request: Request) -> None:
+        self.sizes: list[int] = []
+        self.tangents: list[int] = []
+        self.lasting: list[int] = []
+        self.leaves: list[torch.Tensor] = []
+        self._edges, self._targets = edges, request.targets or set()
+        self._waiting: dict[Edge, _Gradient] = {}
+        self._holders: Counter[int] = Counter()
         self._to_come = Counter(edge for own in edges.values() for edge in own)
 
-    def seed(self, edge: Edge, layout: Layout, size: int) -> None:
-        self._backward.tangents.append(Cell(size))
-        self._waiting[edge] = View(self._backward.tangents[-1], Place(layout))
-        self._holders[self._backward.tangents[-1]] += 2
+    def _new_storage(self, size: int, made: list[int]) -> int:
+        made.append(len(self.sizes))
+        self.sizes.append(size)
+        return made[-1]
 
-    def take(self, node: Any) -> list[View | None]:
+    def seed(self, edge: Edge, layout: Layout, size: int) -> None:
+        self._waiting[edge] = _Gradient(self._new_storage(size, self.tangents), layout)
+        self._holders[self.tangents[-1]] += 2
+
+    def take(self, node: Any) -> list[_Gradient | None]:
         given = [self._waiting.pop((node, at), None) for at in range(private.input_count(node))]
-        for at, view in enumerate(given):
-            if view and (node, at) in self._targets:
-                self._backward.lasting.append(view.cell)
-            elif view:
-                self._holders[view.cell] -= 1
+        for at, gradient in enumerate(given):
+            if gradient and (node, at) in self._targets:
+                self.lasting.append(gradient.storage)
+            elif gradient:
+                self._holders[gradient.storage] -= 1
         return given
 
-    def _put(self, edge: Edge, view: View, stage: Stage) -> None:
+    def _put(self, edge: Edge, gradient: _Gradient, stage: _Stage) -> None:
         if earlier := self._waiting.get(edge):
-            self._holders[earlier.cell] -= 1
-            stage.gradients.append(earlier.cell)
-            view = self._copy(stage, earlier.layout.dense())
-        self._waiting[edge] = view
-        self._holders[view.cell] += 1
+            self._holders[earlier.storage] -= 1
+            stage.gradients.append(earlier.storage)
+            gradient = self._copy(stage, _dense(earlier.layout))
+        self._waiting[edge] = gradient
+        self._holders[gradient.storage] += 1
 
-    def _copy(self, stage: Stage, layout: Layout) -> View:
-        stage.made.append(Cell(layout.bytes))
-        return View(stage.made[-1], Place(layout))
+    def _copy(self, stage: _Stage, layout: Layout) -> _Gradient:
+        return _Gradient(self._new_storage(layout.bytes, stage.made), layout)
 
-    def hand_on(self, node: Any, given: Sequence[View | None], cost: Cost, stage: Stage) -> None:
-        cells = {at: view.cell for at, view in enumerate(given) if view}
-        for edge, gradient in zip(self._edges[node], cost.gradients, strict=False):
-            if gradient is not None:
-                if gradient.storage not in cells:
-                    cells[gradient.storage] = Cell(gradient.bytes)
-                    stage.made.append(cells[gradient.storage])
-                self._put(edge, View(cells[gradient.storage], Place(gradient.layout)), stage)
+    def hand_on(
+        self, node: Any, given: Sequence[_Gradient | None], cost: Cost, stage: _Stage
+    ) -> None:
+        storages = {at: each.storage for at, each in enumerate(given) if each}
+        for edge, made in zip(self._edges[node], cost.gradients, strict=False):
+            if made is not None:
+                if made.storage not in storages:
+                    storages[made.storage] = self._new_storage(made.bytes, stage.made)
+                self._put(edge, _Gradient(storages[made.storage], made.layout), stage)
         for edge in self._edges[node]:
             self._to_come[edge] -= 1
             if edge[0] not in self._edges and not self._to_come[edge] and edge in self._waiting:
                 self._deliver(edge, self._waiting.pop(edge), stage)
 
-    def _deliver(self, edge: Edge, view: View, stage: Stage) -> None:
+    def _deliver(self, edge: Edge, gradient: _Gradient, stage: _Stage) -> None:
         if _is_leaf(edge[0]):
             leaf = edge[0].variable
-            self._backward.leaves.append(leaf)
+            self.leaves.append(leaf)
             if leaf.grad is not None and edge not in self._targets:  # it is added in place
-                self._holders[view.cell] -= 1
+                self._holders[gradient.storage] -= 1
                 return
             # It becomes `.grad` uncopied only if nothing else holds it, and its layout is right.
-            wanted = Layout.of(leaf).dense() if _ops.is_plain(leaf) else view.layout
-            if self._holders[view.cell] > 1 or not view.layout.steps_like(wanted):
-                self._holders[view.cell] -= 1
-                view = self._copy(stage, wanted)
-        self._backward.lasting.append(view.cell)
+            wanted = _dense(Layout.of(leaf)) if _ops.is_plain(leaf) else gradient.layout
+            if self._holders[gradient.storage] > 1 or not gradient.layout.steps_like(wanted):
+                self._holders[gradient.storage] -= 1
+                gradient = self._copy(stage, wanted)
+        self.lasting.append(gradient.storage)

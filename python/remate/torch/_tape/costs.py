@@ -1,20 +1,23 @@
-"""The time and memory of ATen calls and autograd nodes, measured when each is first met."""
+"""Measures calls when they are first met, and keeps the costs on disk."""
 
 import functools
+import time
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from remate import _probing
 from remate.torch import _ops
-from remate.torch._compat import kernels, private
+from remate.torch._compat import private
 from remate.torch._layout import Layout
 from remate.torch._measure import meter
-from remate.torch._tape.cells import map_arguments, tensors_among
+from remate.torch._memory import devices
 from remate.torch._tape.tape import Tape
 
-_MOST_ENTRIES = 200_000
-_EXACT_TYPES = (int, str, torch.dtype, torch.device, torch.layout, torch.memory_format, type(None))
+_MOST_ENTRIES = 50_000
+_SHORT_SECONDS = 2e-3
+_MOST_TIMINGS = 4
 
 
 class Gradient(NamedTuple):
@@ -25,39 +28,54 @@ class Gradient(NamedTuple):
 
 
 class Cost(NamedTuple):
+    """Of an autograd node."""
+
     seconds: float
     peak_bytes: int
     """Outputs included."""
     workspace: int = 0
     gradients: Sequence[Gradient | None] = ()
+    is_assumed: bool = False
 
 
-def describe(argument: Any) -> Hashable:
-    """All that a cost depends on. A float or a function is data."""
-    if isinstance(argument, torch.Tensor):
-        if _ops.is_plain(argument):
-            return argument.shape, argument.stride(), argument.dtype, argument.device
-        return type(argument), argument.dtype, *(each.shape for each in _ops.dense_parts(argument))
-    if isinstance(argument, list | tuple):
-        return tuple(map(describe, argument))
-    return argument if isinstance(argument, _EXACT_TYPES) else type(argument)
-
-
-def timed(
-    device: torch.device, function: Callable[[], Any], *, may_repeat: bool
+def measure(
+    device: torch.device, function: Callable[..., Any], args: Any, kwargs: Any
 ) -> tuple[Any, float, int]:
-    # On a GPU the first run loads the kernel, and may try out algorithms in whatever is free.
-    if device.type == "cuda" and may_repeat:
-        function()
-    return meter.where_readable(device, functools.partial(meter.run_alone, device, function))
+    """The call's result, its seconds and its peak."""
+    run = functools.partial(function, *args, **(kwargs or {}))
+    return meter.where_readable(device, functools.partial(meter.run_alone, device, run))
 
 
-def _storage_sizes(*arguments: Any) -> dict[int, int]:
-    parts = (part for tensor in tensors_among(*arguments) for part in _ops.dense_parts(tensor))
-    return {private.storage_id(part): part.untyped_storage().nbytes() for part in parts}
+def time_again(
+    device: torch.device, function: Callable[..., Any], args: Any, kwargs: Any
+) -> tuple[Any, float, int]:
+    """A first run loads the kernel, and on the CPU the meter slows it. Only a GPU's has a peak."""
+    if device.type == "cuda":
+        return measure(device, function, args, kwargs)
+    timings: list[float] = []
+    while True:
+        start = time.perf_counter()
+        result = function(*args, **(kwargs or {}))
+        timings.append(time.perf_counter() - start)
+        if len(timings) == _MOST_TIMINGS or sum(timings) > _SHORT_SECONDS:
+            return result, min(timings), 0
+        del result
 
 
-def _guess_output_bytes(op: Any, args: Any, kwargs: Any, input_bytes: int) -> int:
+@functools.cache
+def tick(device: torch.device) -> float:
+    """The seconds of the smallest op. On a GPU the host works while kernels run, so it is 0."""
+    if device.type == "cuda":
+        return 0
+    setting = devices.kernel_setting(device)
+    if not (found := _probing.recall(setting, ["tick"])):
+        operands = [torch.empty(0, device=device)] * 2
+        found = {"seconds": min(time_again(device, torch.add, operands, {})[1] for _ in range(50))}
+        _probing.remember(setting, ["tick"], found)
+    return float(found["seconds"])
+
+
+def guess_output_bytes(op: Any, args: Any, kwargs: Any, input_bytes: int) -> int:
     def on_meta(value: Any) -> Any:
         if isinstance(value, torch.Tensor):
             return torch.empty_strided(
@@ -66,57 +84,84 @@ def _guess_output_bytes(op: Any, args: Any, kwargs: Any, input_bytes: int) -> in
         return torch.device("meta") if isinstance(value, torch.device) else None
 
     if _ops.is_aten(op):
-        kinds = torch.Tensor | torch.device | torch.Generator
+        kinds = torch.Tensor, torch.device, torch.Generator
         try:
-            named = dict(zip(kwargs, map_arguments(kinds, on_meta, kwargs.values()), strict=True))
+            positional, named = private.tree_map_only(kinds, on_meta, (args, kwargs or {}))
             named |= {"device": torch.device("meta")} if private.takes_device(op) else {}
-            result = op(*map_arguments(kinds, on_meta, args), **named)
+            result = op(*positional, **named)
         except (RuntimeError, TypeError, ValueError, IndexError, AssertionError):
             pass  # the size depends on data, as that of indices does, or the call is invalid
         else:
-            return sum(_storage_sizes(result).values())
+            return sum(each.untyped_storage().nbytes() for each in _ops.tensors_among(result))
     return 8 * input_bytes
 
 
+def _stored(cost: Cost) -> list[Any]:
+    def stored(gradient: Gradient) -> list[Any]:
+        layout = gradient.layout
+        names = str(layout.dtype).removeprefix("torch."), str(layout.device)
+        return [layout.shape, layout.strides, *names, gradient.bytes, gradient.storage]
+
+    return [*cost[:3], [each and stored(each) for each in cost.gradients]]
+
+
+def _restored(seconds: float, peak: int, workspace: int, gradients: list[Any]) -> Cost:
+    def restored(shape: Any, strides: Any, dtype: str, device: str, *rest: int) -> Gradient:
+        layout = Layout(tuple(shape), tuple(strides), getattr(torch, dtype), torch.device(device))
+        return Gradient(layout, *rest)
+
+    return Cost(seconds, peak, workspace, [each and restored(*each) for each in gradients])
+
+
 class Costs:
+    """Those of autograd's nodes. The core has those of the calls, which are stored with them."""
+
     def __init__(self) -> None:
-        self.known: dict[Hashable, Cost] = {}
         self.assumed: set[str] = set()
         """The names that have had their warning."""
-        self._workspace_shares: dict[Hashable, float] = {}
+        self._known: dict[Hashable, Cost] = {}
+        self._used: dict[Hashable, Cost] = {}
+        self._found: dict[str, Any] = {}
+        self._workspace_shares: dict[str, float] = {}
 
-    def remember(self, key: Hashable, cost: Cost, kind: Hashable, touched_bytes: int) -> Cost:
-        if len(self.known) > _MOST_ENTRIES:
-            self.known.clear()
-        self.known[key] = cost
-        share = cost.workspace / max(1, touched_bytes)
-        self._workspace_shares[kind] = max(share, self._workspace_shares.get(kind, 0))
+    def find(self, key: Hashable) -> Cost | None:
+        cost = self._known.get(key)
+        if cost is None and (stored := self._found.get("nodes", {}).get(repr(key))):
+            cost = self._known[key] = _restored(*stored)
+        if cost is not None:
+            self._used[key] = cost
         return cost
 
-    def guess_peak(self, kind: Hashable, input_bytes: int, output_bytes: int) -> int:
-        share = self._workspace_shares.get(kind, 2)
+    def remember(self, key: Hashable, cost: Cost, name: str, touched_bytes: int) -> Cost:
+        self._known[key] = self._used[key] = cost
+        share = cost.workspace / max(1, touched_bytes)
+        self._workspace_shares[name] = max(share, self._workspace_shares.get(name, 0))
+        return cost
+
+    def guess_peak(self, name: str, input_bytes: int, output_bytes: int) -> int:
+        share = self._workspace_shares.get(name, 2)
         return output_bytes + int(share * (input_bytes + output_bytes))
 
-    def run(
-        self, op: Any, args: Any, kwargs: Any, tape: Tape, *, is_pure: bool
-    ) -> tuple[Any, Cost]:
-        """Make the call for real, once there is room for it."""
-        values = [*args, *kwargs.values()]
-        key = op, describe(values), kernels.settings()
-        cost, storages = self.known.get(key), tape.storages
-        is_sized = cost is not None and not (_ops.is_aten(op) and private.has_dynamic_shape(op))
-        input_bytes = 0 if is_sized else sum(map(_ops.bytes_of, tensors_among(values)))
-        if storages.kept.bytes and cost and is_sized:
-            storages.make_room(cost.peak_bytes)
-        elif storages.kept.bytes:
-            output_bytes = _guess_output_bytes(op, args, kwargs, input_bytes)
-            storages.make_room(self.guess_peak(op, input_bytes, output_bytes))
-        if cost or _ops.is_collective(op):
-            return op(*args, **kwargs), cost or Cost(0, 0)
+    @staticmethod
+    def _entry(tape: Tape) -> tuple[str, list[str]]:
+        """It only says where to look. Each cost has a key of all that it depends on."""
+        step = tape.engine.survey.signature, tape.batch_shapes
+        return devices.kernel_setting(tape.device), ["tape", repr(step)]
 
-        given = _storage_sizes(values)
-        run = functools.partial(op, *args, **kwargs)
-        result, seconds, peak = timed(tape.device, run, may_repeat=is_pure)
-        made = sum(size for each, size in _storage_sizes(result).items() if each not in given)
-        cost = Cost(seconds, peak, max(0, peak - made))
-        return result, self.remember(key, cost, op, input_bytes + made)
+    def load(self, tape: Tape) -> None:
+        self._found = _probing.recall(*self._entry(tape))
+        tape.engine.experience.add_costs(self._found.get("calls", []))
+
+    def store(self, tape: Tape) -> None:
+        used, self._used = self._used, {}
+        nodes = {repr(key): _stored(cost) for key, cost in used.items() if not cost.is_assumed}
+        calls, found = tape.costs(), self._found
+        stored_calls = {key for key, *_ in found.get("calls", [])}
+        if (
+            nodes.keys() - found.get("nodes", {}).keys()
+            or {key for key, *_ in calls} - stored_calls
+        ):
+            self._found = {"calls": calls, "nodes": nodes}
+            _probing.remember(*self._entry(tape), self._found)
+        if len(self._known) > _MOST_ENTRIES:
+            self._known.clear()

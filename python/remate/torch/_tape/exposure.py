@@ -22,26 +22,13 @@ CALLS = {*_IS_LASTING, torch.Tensor.register_hook, torch.Tensor.retain_grad}
 
 def note(tape: Tape, function: Any, tensor: torch.Tensor) -> None:
     if function in _IS_LASTING:
-        _expose(tape, function, tensor)
+        tape.expose([tensor], _IS_LASTING[function])
     elif tensor.grad_fn is not None:
         number = private.number_of(tensor.grad_fn)
-        for owner in (each for each in tape.pending if number in each.layers):
-            if function is torch.Tensor.retain_grad:
-                owner.retained_bytes[number] = _ops.bytes_of(tensor)
-            else:
+        for owner in (each for each in tape.pending if each.has_node(number)):
+            size = _ops.bytes_of(tensor) if function is torch.Tensor.retain_grad else None
+            tape.note_event(hash((number - tape.first_node, size)))
+            if size is None:
                 owner.hooked.add(number)
-
-
-def _expose(tape: Tape, function: Any, tensor: torch.Tensor) -> None:
-    """Takes it as written to, as by a Triton kernel, whose launcher asks for `data_ptr()`."""
-    storages = tape.storages
-    for entry in filter(None, map(storages.find, _ops.dense_parts(tensor))):
-        storages.has_changed_unseen(entry)
-        if entry.is_weight:  # kernels read weights far more often than they write them
-            if entry.cell.readers:
-                storages.take_digest(entry, 0)
-        else:
-            watch = entry.cell.watch
-            storages.split(entry)
-            entry.cell.watch = watch
-            entry.is_changing |= _IS_LASTING[function]
+            else:
+                owner.retained_bytes[number] = size

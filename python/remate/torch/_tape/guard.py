@@ -10,7 +10,6 @@ from torch.utils.hooks import RemovableHandle
 from remate._errors import UnsupportedError
 from remate.torch._compat import private
 from remate.torch._tape import scope
-from remate.torch._tape.cells import Watch
 
 _BYPASSED = (
     "a parameter of a limited model got a gradient from a step that Remate never saw, so the "
@@ -31,7 +30,8 @@ class Guard:
         self.is_off = False
         self._model = weakref.ref(model)
         self._handles: dict[int, RemovableHandle] = {}
-        self._witness: Watch | None = None
+        self._witness: tuple[torch.Tensor, int] | None = None
+        """What shares a weight's version, and that version at the latest backward."""
 
     def cover_parameters(self) -> None:
         """Some may have been added, replaced or unfrozen."""
@@ -51,15 +51,19 @@ class Guard:
         model = self._model()
         weights = model.parameters() if model is not None else ()
         trained = next((each for each in weights if each.requires_grad), None)
-        self._witness = None if trained is None else Watch(private.local_part(trained))
+        probe = None if trained is None else private.version_probe(private.local_part(trained))
+        self._witness = None if probe is None else (probe, private.version(probe))
 
     def _check(self, parameter: int, _gradient: Any) -> None:
-        if self.is_off or any(parameter in each for each in scope.planned_weights):
+        for planned in scope.planned_weights:  # it runs for each gradient, and `any` is slower
+            if parameter in planned:
+                return
+        if self.is_off:
             return
         if self._model() is None:
             if self._witness is None:
                 raise UnsupportedError(_DELETED)
-        elif self._witness is None or self._witness.has_changed:
+        elif self._witness is None or private.version(self._witness[0]) != self._witness[1]:
             raise UnsupportedError(_BYPASSED)
 
     def remove(self) -> None:

@@ -13,15 +13,12 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.utils.hooks import RemovableHandle
 
+from remate import _core
 from remate._errors import UnsupportedError
 from remate.torch._compat import distributed, modes
-from remate.torch._tape import scope
+from remate.torch._tape import native, scope, survey
 from remate.torch._tape.engine import TapeEngine
-from remate.torch._tape.recorder import Layer, Recorder
 from remate.torch._trace import dynamo
-
-# In evaluation they have fused kernels, with other rounding, which any function mode turns off.
-_FAST_PATHS = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
 
 
 class Limited(Protocol):
@@ -72,13 +69,13 @@ def remove(model: nn.Module) -> None:
 def _limit_over(module: nn.Module) -> Limited | None:
     """That of the module itself, or else the latest of those that it is part of."""
     key = weakref.ref(module)
-    over = (each for each in reversed([*_limits.values()]) if key in each.engine.layer_names)
+    over = (each for each in reversed([*_limits.values()]) if key in each.engine.survey.modules)
     return _limits.get(key) or next(over, None)
 
 
 def is_for_training() -> bool:
     """Whether a module that is called now begins a step."""
-    is_covered = dynamo.state.is_running or scope.current_recorder() is not None
+    is_covered = dynamo.state.is_running or native.thread.recorder is not None
     is_real = not modes.is_being_traced() and not modes.is_in_backward()
     return torch.is_grad_enabled() and is_real and not is_covered
 
@@ -89,26 +86,33 @@ def _enter(module: nn.Module, args: Any) -> None:
         if is_users and torch.is_grad_enabled() and id(module) in _limited_ids:
             modes.break_graph()  # so this hook runs for real
         return
+    recorder = native.thread.recorder
+    if recorder is not None and recorder.enter(module, False):
+        return
     frame = sys._getframe(1)
     scope.unwind()
-    if recorder := scope.current_recorder():
+    if recorder := native.thread.recorder:
+        scope.record_if_strayed(recorder)
         _enter_layer(recorder, module, scope.push_call(module, frame))
     elif is_for_training() and (limited := _limit_over(module)):
         limited.before_call(module)
         call, inputs = scope.push_call(module, frame), (args, modes.keywords_in(frame))
-        scope.open_tape(call, limited.engine, inputs, "")
-        assert call.recorder is not None
-        _enter_layer(call.recorder, module, call)
+        recorder = scope.open_tape(call, limited.engine, inputs, "")
+        recorder.enter(module, True)
+        _enter_layer(recorder, module, call)
     else:
         scope.tidy()
         _update_hooks()
         _enter_wrapper(module, frame)
-    if isinstance(module, _FAST_PATHS) and not module.training:
+    if isinstance(module, survey.FAST_PATHS) and not module.training:
         scope.hide_function_mode(module, frame)
 
 
 def _leave(module: nn.Module, _: Any, outputs: Any) -> None:
-    if not torch.compiler.is_dynamo_compiling():
+    if torch.compiler.is_dynamo_compiling():
+        return
+    recorder = native.thread.recorder
+    if recorder is None or not recorder.leave(module):
         scope.end_call(module, outputs)
 
 
@@ -116,18 +120,14 @@ modes.never_compile(_enter)
 modes.never_compile(_leave)
 
 
-def _enter_layer(recorder: Recorder, module: nn.Module, call: scope.Call) -> None:
+def _enter_layer(recorder: _core.Recorder, module: nn.Module, call: scope.Call) -> None:
     tape, planner = recorder.tape, recorder.tape.engine.loop.planner
     _refuse_replicas(module)
-    if modes.compiled_module(module) is not None or modes.is_compiled_in_place(module):
+    if survey.is_compiled(module):
         planner.say_once(
             "a part of the model is compiled, and it runs eagerly. To fuse kernels, compile the "
             'whole model, or pass backend="inductor".'
         )
-    name = tape.engine.layer_names.get(weakref.ref(module))
-    if name is not None:
-        recorder.layers.append(Layer(name))
-        call.undo.callback(recorder.layers.pop)
     if recorder.owner.undo:
         recorder.owner.undo.before_call(module)
     if tape.is_wrapped and distributed.is_sharded(module):
@@ -135,7 +135,7 @@ def _enter_layer(recorder: Recorder, module: nn.Module, call: scope.Call) -> Non
         call.undo.callback(_cross_border, recorder)
 
 
-def _cross_border(recorder: Recorder) -> None:
+def _cross_border(recorder: _core.Recorder) -> None:
     with modes.suspended():
         recorder.tape.cross_border()
 
@@ -169,7 +169,6 @@ def record_call(engine: TapeEngine, function: Callable[..., Any], args: Any, kwa
         _direct_calls.append(token)
         _update_hooks()
         scope.unwind()
-        engine.name_layers()
         scope.open_tape(scope.push_call(token, sys._getframe()), engine, (args, kwargs), "loss")
         outputs = function(*args, **kwargs)
         return outputs

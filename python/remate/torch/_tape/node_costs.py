@@ -7,15 +7,14 @@ from typing import Any
 
 import torch
 
+from remate import _core
 from remate._probing import assume_probe
 from remate.torch import _ops
 from remate.torch._compat import kernels, private
 from remate.torch._layout import Layout
 from remate.torch._memory import devices
-from remate.torch._tape.cells import Cell
-from remate.torch._tape.costs import Cost, Costs, Gradient, describe, timed
-from remate.torch._tape.repeat import remake
-from remate.torch._tape.tape import FunctionUse, Saved, Tape
+from remate.torch._tape.costs import Cost, Costs, Gradient, measure, time_again
+from remate.torch._tape.tape import Tape
 
 # Python nodes that hand their gradients on as they are. What their hooks hold is counted apart.
 _PASS_THROUGH = ("BackwardHookFunction", "RegisterPostBackwardFunction", "_DDPSink")
@@ -34,15 +33,15 @@ class Task:
 
     node: Any
     given: Sequence[Layout | None]
-    saved: Sequence[Saved]
+    saved: Sequence[_core.Saved]
     others: Sequence[Any]
     """What it saved without the tape: tensors, and whatever the user's hooks made of some."""
     wanted: Sequence[Layout | None]
-    forward: Sequence[FunctionUse]
+    forward: Sequence[_core.FunctionUse]
 
     @property
     def input_bytes(self) -> int:
-        layouts = [*filter(None, self.given), *(each.place.layout for each in self.saved)]
+        layouts = [*filter(None, self.given), *(each.layout for each in self.saved)]
         others = sum(_ops.bytes_of(each) for each in self.others if isinstance(each, torch.Tensor))
         return others + sum(layout.bytes for layout in layouts)
 
@@ -69,7 +68,7 @@ def assume(task: Task) -> Cost:
     workspace += 2 * max(0, peak - sum(layout.bytes for layout in given if layout))
     if name == REENTRANT:
         workspace += sum(use.made_bytes for use in task.forward)
-    return Cost(0, task.output_bytes + workspace, workspace, gradients)
+    return Cost(0, task.output_bytes + workspace, workspace, gradients, is_assumed=True)
 
 
 def sketch(task: Task) -> Cost:
@@ -77,8 +76,11 @@ def sketch(task: Task) -> Cost:
     return assume(task)._replace(workspace=0)
 
 
-def _zeros(size: int, device: torch.device) -> torch.UntypedStorage:
-    return torch.zeros(size, dtype=torch.uint8, device=device).untyped_storage()
+def _describe(tensor: torch.Tensor) -> object:
+    """All that a cost depends on."""
+    if _ops.is_plain(tensor):
+        return Layout.of(tensor)
+    return type(tensor), tensor.dtype, *(each.shape for each in _ops.dense_parts(tensor))
 
 
 def _as_engine_would(node: Any, inputs: list[Any], wanted: Sequence[Layout | None]) -> list[Any]:
@@ -114,6 +116,7 @@ class NodeProber:
     def __init__(self, costs: Costs, tape: Tape, forward_peak: int) -> None:
         """Running forward again takes up to `forward_peak` more than is held now."""
         self._costs, self._tape, self._forward_peak = costs, tape, forward_peak
+        self._settings = kernels.settings()
 
     def __call__(self, task: Task) -> Cost:
         name = task.node.name()
@@ -121,16 +124,9 @@ class NodeProber:
             return self._assume(task, "it is not PyTorch's own code")
         if not all(isinstance(each, torch.Tensor) for each in task.others):
             return self._assume(task, "the model's own hooks hold its tensors")
-        saved = tuple(each.place.layout for each in task.saved)
-        key = (
-            name,
-            (*task.given,),
-            saved,
-            describe(task.others),
-            (*task.wanted,),
-            kernels.settings(),
-        )
-        return self._costs.known.get(key) or self._costs.remember(
+        saved = (*(each.layout for each in task.saved), *map(_describe, task.others))
+        key = name, (*task.given,), saved, (*task.wanted,), self._settings
+        return self._costs.find(key) or self._costs.remember(
             key, self._measure(task), name, task.input_bytes + task.output_bytes
         )
 
@@ -147,41 +143,39 @@ class NodeProber:
         On a GPU an invalid one would end the context. A kernel that rejects zeros as numbers raises
         an exception, and then gets the real ones.
         """
-        missing = [each.view for each in task.saved if not each.entry.cell.is_at_hand]
-        every = {view.cell for view in missing}
-        discrete = {view.cell for view in missing if not _ops.is_continuous(view.layout.dtype)}
+        every = [each for each in task.saved if each.missing_bytes]
+        missing_bytes = sum({each.cell: each.missing_bytes for each in every}.values())
+        discrete = [each for each in every if not _ops.is_continuous(each.layout.dtype)]
         # FSDP's weights are not there to make anything again.
-        choices = [set()] if self._tape.storages.residents.is_sharded else [discrete, every]
+        choices = [[]] if self._tape.is_sharded else [discrete, every]
         reason = ""
         for real in choices:
-            size = sum(cell.bytes for cell in every) + (self._forward_peak if real else 0)
+            size = missing_bytes + (self._forward_peak if real else 0)
             size += sum(layout.bytes for layout in task.given if layout)
             size += self._costs.guess_peak(task.node.name(), task.input_bytes, task.output_bytes)
-            self._tape.storages.make_room(size)
+            self._tape.make_room(size)
             try:
                 return self._probe(task, real)
             except (RuntimeError, IndexError, ValueError) as error:
                 reason = str(error)
         return self._assume(task, reason)
 
-    def _probe(self, task: Task, real: set[Cell]) -> Cost:
-        device, storages = self._tape.device, remake(real)
+    def _probe(self, task: Task, real: Sequence[_core.Saved]) -> Cost:
+        device = self._tape.device
         try:
-            for saved in task.saved:
-                cell = saved.entry.cell
-                if cell not in storages:
-                    held = cell.storage if cell.is_at_hand else None
-                    where = saved.place.layout.device
-                    storages[cell] = _zeros(cell.bytes, where) if held is None else held
-                saved.stand_in = saved.place.on(storages[cell])
+            _core.lend_stand_ins(task.saved, real)
             inputs = [layout.zeros() if layout else None for layout in task.given]
+            call = device, _as_engine_would, (task.node, inputs, task.wanted), {}
             with devices.forked_random_state(device):
-                run = functools.partial(_as_engine_would, task.node, inputs, task.wanted)
-                outputs, seconds, peak = timed(device, run, may_repeat=True)
+                outputs, seconds, peak = measure(*call)
+                gradients = _gradients(inputs, outputs)
+                del outputs
+                _, again, later_peak = time_again(*call)
         finally:
             for saved in task.saved:
-                saved.stand_in = None
-        gradients = _gradients(inputs, outputs)
+                saved.drop_stand_in()
+        # On a GPU the first run may try out algorithms in whatever is free.
+        seconds, peak = min(seconds, again), later_peak or peak
         made = {each.storage: each.bytes for each in gradients if each}
         made_bytes = sum(size for number, size in made.items() if number >= len(inputs))
         return Cost(seconds, peak, max(0, peak - made_bytes), gradients)

@@ -10,6 +10,7 @@ import torch
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from remate.torch import _ops
+from remate.torch._compat import private
 
 Edge = tuple[Any, int]
 """An autograd node, and the position of one of the gradients that it takes."""
@@ -29,6 +30,12 @@ class Request:
     keeps_graph: bool = False
     refusal: str | None = None
     """Why it cannot be planned."""
+
+    def signature(self, first_node: int) -> tuple[Any, ...]:
+        """The same in each step that asks for the same."""
+        roots = ((private.number_of(node) - first_node, at) for node, at in self.roots)
+        given = (None if each is None else (each.shape, _ops.bytes_of(each)) for each in self.given)
+        return *roots, *given, self.keeps_graph
 
     @property
     def given_bytes(self) -> int:

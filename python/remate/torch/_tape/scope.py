@@ -4,6 +4,8 @@
     loss(output, y)    The function mode turns them on for each call that touches the tape.
     loss.backward()    The function mode plans, runs backward with no mode on, and goes off.
 
+With room to spare a known step is not recorded. Only the hooks are on, to check its outline.
+
 Ctrl-C skips a module's post-hook. So each call knows its frame, and is undone once that has ended.
 """
 
@@ -19,16 +21,17 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from remate import _core
 from remate.torch import _advice, _ops
 from remate.torch._compat import distributed, modes, private
 from remate.torch._memory.exhaustion import explaining
-from remate.torch._tape import exposure
-from remate.torch._tape.cells import tensors_among
+from remate.torch._tape import checkpoints, exposure, native
 from remate.torch._tape.engine import TapeEngine
-from remate.torch._tape.recorder import Layer, Recorder, note_writes, parts_of
-from remate.torch._tape.replay import unpack
 from remate.torch._tape.request import BACKWARD_CALLS, request_of
 from remate.torch._tape.tape import Tape
+
+_core.connect_torch(native)
+_HOOKS: modes.Hooks = _core.pack, _core.unpack
 
 Handler = Callable[[Any, Any, Any], Any]
 """Makes an ATen call, given the op, its arguments and its keywords."""
@@ -44,7 +47,7 @@ class Call:
     subject: object
     frame: types.FrameType
     undo: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
-    recorder: Recorder | None = None
+    recorder: _core.Recorder | None = None
     """Only the outermost call of a limited module has one."""
 
 
@@ -52,24 +55,15 @@ class _Thread(threading.local):
     def __init__(self) -> None:
         self.calls: list[Call] = []
         self.tapes: list[weakref.ref[Tape]] = []
-        self.recorder: Recorder | None = None
         self.removal: object = None
 
 
 _thread = _Thread()
 
 
-def current_recorder() -> Recorder | None:
-    return _thread.recorder
-
-
 def _tapes() -> list[Tape]:
     tapes = (each() for each in _thread.tapes)
     return [tape for tape in tapes if tape and not tape.is_abandoned and tape.engine.loop.is_alive]
-
-
-def has_open_tape(engine: TapeEngine) -> bool:
-    return any(tape.engine is engine and tape.is_open for tape in _tapes())
 
 
 def push_call(subject: object, frame: types.FrameType) -> Call:
@@ -102,24 +96,47 @@ def end_call(subject: object, outputs: Any) -> None:
 
 def tidy() -> None:
     """Turn the function mode off if no tape needs it."""
-    if _thread.tapes and not _tapes() and _thread.recorder is None:
+    if _thread.tapes and not _tapes() and native.thread.recorder is None:
         modes.FUNCTION_MODES.remove(_FUNCTION_MODE)
         _thread.tapes = []
 
 
-def open_tape(call: Call, engine: TapeEngine, inputs: Any, layer: str) -> None:
+def open_tape(call: Call, engine: TapeEngine, inputs: Any, layer: str) -> _core.Recorder:
     """Record until the call ends."""
     _advice.check_context()
     tapes = _tapes()
     with modes.suspended():
         earlier = next((tape for tape in tapes if tape.engine is engine), None)
-        recorder = call.recorder = engine.begin_call(earlier, private.tensors_in(inputs))
-    recorder.layers = [Layer(layer)]
+        recorder = call.recorder = engine.begin_call(earlier, private.tensors_in(inputs), layer)
     others = [tape for tape in tapes if tape is not earlier]
     _thread.tapes = list(map(weakref.ref, (*others, recorder.tape)))
-    _turn_on()
+    recorder.frame = call.frame
+    call.undo.callback(setattr, recorder, "frame", None)
     call.undo.enter_context(modes.compiles_nothing(must=False))
-    _record(call.undo, recorder, call.frame)
+    _turn_on()
+    if others:  # they must learn of writes
+        engine.must_record = True
+        recorder.tape.start_recording()
+    _record(call.undo, recorder)
+    if not recorder.tape.is_recording:
+        _enter_planned(call.undo, engine)  # a backward inside forward would go unseen
+        hide_function_mode(call.subject, call.frame)
+        # An op is under way when a hook sees a stray, so recording starts with the next function.
+        recorder.on_stray = _turn_on
+    return recorder
+
+
+def _enter_planned(undo: contextlib.ExitStack, engine: TapeEngine) -> None:
+    planned_weights.append(engine.survey.parameter_ids)
+    undo.callback(planned_weights.remove, engine.survey.parameter_ids)
+
+
+def record_if_strayed(recorder: _core.Recorder) -> None:
+    """Inside the model, between two ops."""
+    call = next((each for each in _thread.calls if each.recorder is recorder), None)
+    if call is not None and recorder.tape.has_strayed:
+        recorder.tape.start_recording()
+        _dispatch(call.undo, _mode_for(recorder))
 
 
 def _turn_on() -> None:
@@ -135,45 +152,33 @@ def hide_function_mode(subject: object, frame: types.FrameType) -> None:
         modes.FUNCTION_MODES.remove(_FUNCTION_MODE)
 
 
-def _pack(tensor: torch.Tensor, checks_version: bool = True) -> Any:
-    recorder = _thread.recorder
-    with modes.without_function_modes():
-        # A graph inside a custom Function has its backward there too, so it is not planned.
-        if recorder is None or private.is_in_custom_function() or not _ops.is_plain(tensor):
-            return tensor.detach()
-        with modes.unobserved():
-            return recorder.tape.save(tensor, recorder.owner, checks_version=checks_version)
-
-
-_HOOKS: modes.Hooks = _pack, unpack
-_HOOKS_IN_CHECKPOINT: modes.Hooks = functools.partial(_pack, checks_version=False), unpack
-
-
-def _replace_checkpoint(recorder: Recorder) -> None:
-    """Its own exit pops our hooks. Having saved nothing, it never runs its function again."""
-    if modes.are_checkpoints(modes.saved_hooks()):
-        recorder.tape.engine.loop.planner.note_checkpoints()
-        modes.pop_saved_hooks()
-        modes.push_saved_hooks(_HOOKS_IN_CHECKPOINT)
-
-
 def _pop_hooks() -> None:
     while modes.saved_hooks() == _HOOKS:
         modes.pop_saved_hooks()
 
 
-def _record(undo: contextlib.ExitStack, recorder: Recorder, frame: types.FrameType | None) -> None:
+def _record(undo: contextlib.ExitStack, recorder: _core.Recorder) -> None:
     """Hooks of the user's stay in charge, since they may change what is saved."""
-    undo.callback(setattr, _thread, "recorder", None)
-    _thread.recorder = recorder
+    undo.callback(setattr, native.thread, "recorder", None)
+    native.thread.recorder = recorder
     undo.callback(_pop_hooks)
     if modes.saved_hooks() is None:
         modes.push_saved_hooks(_HOOKS)
-    _replace_checkpoint(recorder)
-    _dispatch(undo, _DispatchMode(recorder.run, recorder.tape, frame))
+    if recorder.tape.has_strayed:
+        recorder.tape.start_recording()
+    if recorder.tape.is_recording:
+        _dispatch(undo, _mode_for(recorder))
 
 
-def _dispatch(undo: contextlib.ExitStack, mode: "_DispatchMode") -> None:
+def _mode_for(recorder: _core.Recorder) -> "_Mode":
+    tape = recorder.tape
+    is_inside_ddp = recorder.frame is not None and not tape.engine.survey.has_wrappers
+    if len(_tapes()) == 1 and (is_inside_ddp or not tape.is_wrapped):
+        return _RecordingMode(recorder)
+    return _DispatchMode(recorder.run, tape, recorder.frame)
+
+
+def _dispatch(undo: contextlib.ExitStack, mode: "_Mode") -> None:
     undo.callback(modes.DISPATCH_MODES.remove, mode)
     modes.DISPATCH_MODES.insert(mode)
 
@@ -182,9 +187,27 @@ def _call_plainly(op: Any, args: Any, kwargs: Any) -> Any:
     return op(*args, **kwargs)
 
 
-class _DispatchMode(private.TorchDispatchMode):
+class _Mode(private.TorchDispatchMode):
     supports_higher_order_operators = True
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return modes.is_compiling_higher_order_op()
+
+
+class _RecordingMode(_Mode):
+    """For a tape that is alone. Its handler is the core's, so an op runs no Python code."""
+
+    def __init__(self, recorder: _core.Recorder) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.recorder = recorder
+
+
+# It is set afterwards, or PyTorch would wrap it in a Python function.
+_RecordingMode.__torch_dispatch__ = _core.dispatch_method()  # type: ignore[method-assign,assignment]
+
+
+class _DispatchMode(_Mode):
     def __init__(self, handler: Handler, tape: Tape | None, frame: types.FrameType | None) -> None:
         """`handler` gets the calls for as long as `frame` runs. Other tapes learn of writes."""
         super().__init__()  # type: ignore[no-untyped-call]
@@ -192,10 +215,6 @@ class _DispatchMode(private.TorchDispatchMode):
         self._tapes = _tapes()
         self._others = [each for each in self._tapes if each is not tape]
         self._is_wrapped = any(each.is_wrapped for each in self._tapes)
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return modes.is_compiling_higher_order_op()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -207,8 +226,10 @@ class _DispatchMode(private.TorchDispatchMode):
             ):
                 return op(*args, **kwargs)
             try:
-                for tape in self._others:
-                    note_writes(tape, op, args, kwargs)
+                if self._others and not _ops.only_views(op):
+                    effects = _ops.effects_of(op, args, kwargs)
+                    for tape in self._others:
+                        tape.note_writes(effects.writes + effects.statistics)
                 return self._handler(op, args, kwargs)
             except KeyboardInterrupt:
                 for tape in self._tapes:
@@ -222,19 +243,23 @@ class _FunctionMode(TorchFunctionMode):
     ) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return func(*args, **(kwargs or {}))
+        if func not in _SPECIAL_CALLS and _core.is_recording_plainly():
+            return func(*args, **kwargs) if kwargs else func(*args)
         return _handle(func, args, {} if kwargs is None else kwargs)
 
 
 modes.never_compile(_FunctionMode.__torch_function__)
 _FUNCTION_MODE = _FunctionMode()
+_SPECIAL_CALLS = {*BACKWARD_CALLS, *exposure.CALLS}
 
 
 def _handle(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     unwind()
-    recorder = _thread.recorder
+    if recorder := native.thread.recorder:
+        record_if_strayed(recorder)
     if func in BACKWARD_CALLS:
         result = _backward(func, args, kwargs)
-        if not _tapes() and _thread.recorder is None:
+        if not _tapes() and native.thread.recorder is None:
             _thread.removal = modes.pop_on_return(kwargs)
         return result
     if func in exposure.CALLS:
@@ -243,10 +268,17 @@ def _handle(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
                 if not (tape.is_wrapped and distributed.is_called_by_wrapper()):
                     exposure.note(tape, func, args[0])
     elif recorder is not None:
-        _replace_checkpoint(recorder)
+        return _call_recorded(recorder, func, args, kwargs)
     elif getattr(func, "__name__", "") != "__get__" and (tapes := _tapes()):
         return _call_outside(tapes, func, args, kwargs)
     return func(*args, **kwargs)
+
+
+def _call_recorded(recorder: _core.Recorder, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    call = functools.partial(func, *args, **kwargs)
+    if modes.are_checkpoints(modes.saved_hooks()):
+        return checkpoints.call(recorder.tape, recorder.owner, call)
+    return call()
 
 
 def _call_outside(tapes: Sequence[Tape], func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -254,21 +286,21 @@ def _call_outside(tapes: Sequence[Tape], func: Any, args: Any, kwargs: dict[str,
     if modes.is_being_traced() or private.is_transformed() or modes.is_in_backward():
         return func(*args, **kwargs)
     with modes.without_function_modes():
-        tensors = parts_of(tensors_among(args, [*kwargs.values()]))
+        tensors = _ops.tensors_among(args, [*kwargs.values()])
         tape = next((each for each in reversed(tapes) if each.is_continued_by(tensors)), None)
-        is_known = any(each.storages.find(tensor) for each in tapes for tensor in tensors)
+        is_known = tape is None and any(each.knows(tensors) for each in tapes)
     open_tapes = [each for each in tapes if each.is_open]
     with contextlib.ExitStack() as undo:
         if tape is not None:
-            recorder = tape.engine.recorder(tape)
-            _record(undo, recorder, None)
-            result = func(*args, **kwargs)
+            recorder = tape.engine.recorder(tape, "loss")
+            _record(undo, recorder)
+            result = _call_recorded(recorder, func, args, kwargs)
             with modes.suspended():
-                tape.hand_over(tensors_among(result), recorder.owner)
+                tape.hand_over(_ops.tensors_among(result), recorder.owner)
             return result
         if open_tapes and not torch.is_grad_enabled():  # a teacher, or a reference model
             tape = open_tapes[-1]
-            _dispatch(undo, _DispatchMode(tape.engine.recorder(tape).count, tape, None))
+            _dispatch(undo, _DispatchMode(tape.engine.recorder(tape, "loss").count, tape, None))
         elif is_known:
             _dispatch(undo, _DispatchMode(_call_plainly, None, None))
         return func(*args, **kwargs)
@@ -277,11 +309,13 @@ def _call_outside(tapes: Sequence[Tape], func: Any, args: Any, kwargs: dict[str,
 def _pause(undo: contextlib.ExitStack) -> None:
     """For a backward that is called inside forward."""
     for mode in modes.DISPATCH_MODES:
-        if isinstance(mode, _DispatchMode):
+        if isinstance(mode, _Mode):
             modes.DISPATCH_MODES.remove(mode)
             undo.callback(modes.DISPATCH_MODES.insert, mode)
-    undo.callback(setattr, _thread, "recorder", _thread.recorder)
-    _thread.recorder = None
+    if recorder := native.thread.recorder:
+        recorder.tape.engine.must_record = True
+        undo.callback(setattr, native.thread, "recorder", recorder)
+        native.thread.recorder = None
     if modes.saved_hooks() == _HOOKS:
         modes.pop_saved_hooks()
         undo.callback(modes.push_saved_hooks, _HOOKS)
@@ -300,8 +334,6 @@ def _backward(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
                 if replay := request and tape.engine.plan_backward(tape, request, others):
                     undo.callback(replay.end)
                     undo.enter_context(explaining(replay.plan))
-                    weights = set(map(id, tape.engine.loop.model.parameters()))
-                    planned_weights.append(weights)
-                    undo.callback(planned_weights.remove, weights)
+                    _enter_planned(undo, tape.engine)
                     replay.begin()
         return func(*args, **kwargs)

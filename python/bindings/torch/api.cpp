@@ -1,0 +1,28 @@
+#include "api.hpp"
+
+#include "../bindings.hpp"
+
+namespace remate::python {
+namespace {
+
+// It is never freed, since tensors can outlive the interpreter.
+const Torch* connected = nullptr;
+
+}  // namespace
+
+void connect_torch(nb::handle native) {
+  connected = new Torch(native);
+}
+
+const Torch& torch() {
+  return *connected;
+}
+
+void bind_torch(nb::module_& module) {
+  module.def("connect_torch", &connect_torch, nb::arg("native"));
+  bind_torch_census(module);
+  bind_torch_tape(module);
+  bind_torch_recorder(module);
+}
+
+}  // namespace remate::python

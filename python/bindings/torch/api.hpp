@@ -1,0 +1,95 @@
+// PyTorch, reached through its Python objects, so that one build serves all its releases.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <algorithm>
+
+#include "tape/framework.hpp"
+
+namespace remate::python {
+
+namespace nb = nanobind;
+
+// The attributes of remate.torch._tape.native, which says what each one is.
+struct Torch {
+  explicit Torch(nb::handle module) : native(nb::borrow(module)) {}
+
+  nb::object native;
+  nb::object tensor_type = native.attr("Tensor");
+  nb::object parameter_type = native.attr("Parameter");
+  nb::object use_count = native.attr("use_count");
+  nb::object next_node_number = native.attr("next_node_number");
+  nb::object current_node = native.attr("current_node");
+  nb::object has_forward_gradients = native.attr("has_forward_gradients");
+  nb::object top_hooks = native.attr("top_hooks");
+  nb::object dispatch_mode_count = native.attr("dispatch_mode_count");
+  nb::object no_function_modes = native.attr("no_function_modes");
+  nb::object no_dispatch_modes = native.attr("no_dispatch_modes");
+  nb::object no_autocast = native.attr("no_autocast");
+  nb::object unpack = nb::module_::import_("remate._core").attr("unpack");
+  nb::object thread = native.attr("thread");
+};
+
+void connect_torch(nb::handle native);
+const Torch& torch();
+
+template <std::size_t Size>
+struct Spelling {
+  constexpr Spelling(const char (&letters)[Size]) { std::copy_n(letters, Size, text); }
+  char text[Size];
+};
+
+// An interned name, which is several times faster to look up than a C string.
+template <Spelling Name>
+nb::handle operator""_name() {
+  static PyObject* const name = PyUnicode_InternFromString(Name.text);
+  return name;
+}
+
+inline bool is_true(nb::handle flag) {
+  return flag.ptr() == Py_True;
+}
+
+inline bool is_tensor(nb::handle value) {
+  return PyObject_TypeCheck(value.ptr(),
+                            reinterpret_cast<PyTypeObject*>(torch().tensor_type.ptr()));
+}
+
+// Takes the result of a call of Python's C interface.
+inline nb::object checked(PyObject* result) {
+  if (result == nullptr) throw nb::python_error();
+  return nb::steal(result);
+}
+
+inline nb::object call_with(nb::handle function, nb::handle args, nb::handle kwargs) {
+  return checked(
+      PyObject_Call(function.ptr(), args.ptr(), kwargs.is_none() ? nullptr : kwargs.ptr()));
+}
+
+// A `with` statement on one of PyTorch's guards.
+class With {
+ public:
+  explicit With(nb::handle guard_type) : guard_(guard_type()) { guard_.attr("__enter__"_name)(); }
+  With(const With&) = delete;
+  With& operator=(const With&) = delete;
+  ~With() {
+    Py_XDECREF(PyObject_CallMethodObjArgs(guard_.ptr(), ("__exit__"_name).ptr(), Py_None, Py_None,
+                                          Py_None, nullptr));
+  }
+
+ private:
+  nb::object guard_;
+};
+
+// No mode sees what happens while it lives.
+struct Unobserved {
+  With functions{torch().no_function_modes};
+  With dispatch{torch().no_dispatch_modes};
+};
+
+void bind_torch_census(nb::module_& module);
+void bind_torch_recorder(nb::module_& module);
+void bind_torch_tape(nb::module_& module);
+
+}  // namespace remate::python

@@ -1,0 +1,38 @@
+// The Python objects of a tape, its passes and its saved tensors.
+#pragma once
+
+#include "tape/tape.hpp"
+#include "tensors.hpp"
+
+namespace remate::python {
+
+struct BoundTape {
+  std::shared_ptr<tape::Tape> core;
+};
+
+struct BoundPass {
+  tape::PassPtr core;
+};
+
+class TorchSaved : public tape::Saved {
+ public:
+  // Autograd checks no versions under hooks, so this does.
+  enum class Check : std::uint8_t { never, when_needed, always };
+
+  void keep(const TorchTensor& seen, Check check);
+  void arm() override;
+  void give_up_tensor() override;
+  nb::object unpack();
+
+  // Autograd's graph keeps these alive through it.
+  nb::object tape_object, pass_object;
+  tape::Place place;
+
+ private:
+  nb::object tensor_;     // a weight, or any tensor while the tape is not recording
+  nb::object reference_;  // weak, to a tensor that has no watch yet
+  std::int64_t version_ = 0;
+  tape::WatchPtr watch_;
+};
+
+}  // namespace remate::python

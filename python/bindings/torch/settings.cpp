@@ -1,0 +1,74 @@
+#include "settings.hpp"
+
+#include <array>
+#include <utility>
+
+namespace remate::python {
+namespace {
+
+struct Accessors {
+  Accessors() {
+    for (const nb::handle pair : torch().native.attr("SETTINGS")) {
+      getters.emplace_back(pair[0]);
+      setters.emplace_back(pair[1]);
+    }
+  }
+
+  std::vector<nb::object> getters, setters;
+  std::size_t elementwise_count =
+      nb::cast<std::size_t>(torch().native.attr("ELEMENTWISE_SETTINGS"));
+  std::array<std::shared_ptr<const Settings>, 2> latest;
+};
+
+Accessors& accessors() {
+  static auto* const all = new Accessors;
+  return *all;
+}
+
+bool is_same(nb::handle one, nb::handle other) {
+  return one.is(other) || one.equal(other);
+}
+
+thread_local Repeating* innermost = nullptr;
+
+}  // namespace
+
+std::shared_ptr<const Settings> Settings::now(bool is_elementwise) {
+  Accessors& all = accessors();
+  const std::size_t count = is_elementwise ? all.elementwise_count : all.getters.size();
+  std::shared_ptr<const Settings> latest = all.latest[is_elementwise];
+  std::size_t same = 0;
+  while (latest && same < count && is_same(latest->values[same], all.getters[same]())) ++same;
+  if (same == count) return latest;
+  Settings read;
+  for (std::size_t at = 0; at < count; ++at) {
+    read.values.push_back(all.getters[at]());
+    read.key = tape::mix(read.key, tape::key_of(nb::repr(read.values.back()).c_str()));
+  }
+  return all.latest[is_elementwise] = std::make_shared<const Settings>(std::move(read));
+}
+
+Repeating::Repeating() : outer_(std::exchange(innermost, this)) {}
+
+Repeating::~Repeating() {
+  innermost = outer_;
+  for (std::size_t at = 0; at < original_.size(); ++at) {
+    if (original_[at].is(current_[at])) continue;
+    // A setter cannot fail on the value that its getter gave.
+    Py_XDECREF(PyObject_CallOneArg(accessors().setters[at].ptr(), original_[at].ptr()));
+  }
+}
+
+void Repeating::apply(const Settings& settings) {
+  Repeating& scope = *innermost;
+  for (std::size_t at = 0; at < settings.values.size(); ++at) {
+    if (at == scope.current_.size()) {
+      scope.current_.push_back(scope.original_.emplace_back(accessors().getters[at]()));
+    }
+    if (is_same(scope.current_[at], settings.values[at])) continue;
+    scope.current_[at] = settings.values[at];
+    accessors().setters[at](settings.values[at]);
+  }
+}
+
+}  // namespace remate::python

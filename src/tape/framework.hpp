@@ -1,0 +1,96 @@
+// All that the tape knows of a framework. A front end implements these, and so do the tests.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "remate/graph.hpp"
+
+namespace remate::tape {
+
+// A hash that is the same in every process, since costs are stored under it.
+using Key = std::uint64_t;
+
+constexpr Key mix(Key key, Key more) {
+  key = (key ^ more ^ 0x9e3779b97f4a7c15) * 0xbf58476d1ce4e5b9;
+  return (key ^ (key >> 29)) + (more << 17);
+}
+
+constexpr Key key_of(std::string_view text) {
+  Key key = text.size();
+  for (const char letter : text) key = mix(key, static_cast<unsigned char>(letter));
+  return key;
+}
+
+class Interface {
+ public:
+  virtual ~Interface() = default;
+};
+
+// Keeps a storage's memory.
+class Buffer : public Interface {
+ public:
+  virtual Bytes size() const = 0;
+  // Whether a tensor uses it.
+  virtual bool is_shared() const = 0;
+  virtual std::shared_ptr<Buffer> clone() const = 0;
+  virtual Key digest() const = 0;
+};
+using BufferPtr = std::shared_ptr<Buffer>;
+
+// Refers to a storage without keeping it.
+class Storage : public Interface {
+ public:
+  virtual bool is_alive() const = 0;
+  // Null once it has died.
+  virtual BufferPtr hold() const = 0;
+};
+
+// Notices a change to a tensor that the framework has counted, without keeping its memory.
+class Watch : public Interface {
+ public:
+  virtual bool has_changed() const = 0;
+};
+using WatchPtr = std::shared_ptr<const Watch>;
+
+// Tells storages apart while they live. A dead one's may be given to a new one.
+using StorageId = const void*;
+
+// Where a tensor lies in its storage.
+struct Place {
+  std::vector<std::int64_t> shape;
+  std::vector<std::int64_t> strides;
+  std::int64_t offset = 0;
+  Key type = 0;  // of its elements, and its device
+
+  bool operator==(const Place&) const = default;
+};
+
+// A dense tensor, for the length of one call.
+class Tensor : public Interface {
+ public:
+  virtual Bytes storage_bytes() const = 0;
+  virtual BufferPtr hold() const = 0;
+  virtual std::shared_ptr<const Storage> follow() const = 0;
+  // The watch on a weight may keep its memory, which is cheaper.
+  virtual WatchPtr watch(bool is_weight) const = 0;
+
+  StorageId storage = nullptr;
+  Place place;
+  Bytes bytes = 0;  // of its own elements
+  bool is_parameter = false;
+  bool needs_gradient = false;
+  bool is_boolean = false;
+};
+
+// Runs a recorded call again, with the same results and no other effect.
+class Kernel : public Interface {
+ public:
+  // Takes a buffer for each of the call's inputs, and returns one for each of its outputs.
+  virtual std::vector<BufferPtr> run(std::span<const BufferPtr> inputs) const = 0;
+};
+
+}  // namespace remate::tape

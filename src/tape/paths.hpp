@@ -1,0 +1,118 @@
+// Recognises a step that repeats an earlier one, so that it needs no measuring and no planning.
+//
+// A path is a sequence of calls, whatever their sizes. A route is a path at the sizes for which it
+// was planned. It serves each later step on that path in which no size is larger.
+#pragma once
+
+#include <deque>
+
+#include "remate/plan.hpp"
+#include "tape/program.hpp"
+#include "tape/storages.hpp"
+
+namespace remate::tape {
+
+using Sizes = std::vector<std::int64_t>;
+
+struct Trail {
+  struct Step {
+    Key key = 0;  // of all that has happened so far
+    std::size_t sizes_end = 0;
+    Key cost_key = 0;  // 0 if its cost is not to be stored
+    Cost cost;
+  };
+
+  std::vector<Step> steps;
+  Sizes sizes;
+};
+
+// What is known of a step when it begins.
+struct Situation {
+  Key key = 0;
+  Sizes batch;  // the dimensions of all its tensors
+  Bytes batch_bytes = 0;
+};
+
+// What is known of a step when its backward is called.
+struct Ending {
+  Key surroundings = 0;  // what backward is asked for, and what is resident
+  Key holdings = 0;      // the path, and which cells the user's code holds
+  Sizes sizes;
+};
+
+// Whether there is room for the step's activations twice. If a step that is not recorded strays,
+// all that it has saved stays in memory through backward.
+bool has_headroom(const Plan& plan);
+
+struct Route {
+  // Whether a step on it need not be recorded.
+  bool is_ample() const { return program && keeps_all && has_headroom(plan); }
+
+  Situation situation;
+  Trail calls;
+  Trail outline;  // what can be seen of it without recording
+  Ending ending;
+  std::shared_ptr<const Program> program;  // null if no other step can use it
+  std::shared_ptr<const Marks> marks;
+  bool keeps_all = false;
+  Plan plan;
+  std::shared_ptr<const Graph> graph;
+  double waste = 0;  // by smaller steps that a plan of their own would have made faster, in steps
+};
+using RoutePtr = std::shared_ptr<Route>;
+
+// Builds a step's trail, and drops each route that the step leaves or outgrows.
+class Follower {
+ public:
+  explicit Follower(Trail Route::*theirs) : theirs_(theirs) {}
+
+  void start(std::vector<RoutePtr> routes);
+  void add_key(Key key) { key_ = mix(key_, key); }
+  void add_size(std::int64_t size);
+  // Ends a step of the trail. Returns a cost that is no lower than its own, if a route has one.
+  std::optional<Cost> advance();
+  void note_cost(Key cost_key, const Cost& cost);
+  void lose();
+
+  Key key() const { return key_; }
+  bool is_lost() const { return is_lost_; }
+  bool is_on_a_route() const { return !routes_.empty(); }
+  const Trail& trail() const { return trail_; }
+  // Those that end where the step is now, with no larger size since the last step.
+  std::vector<RoutePtr> completed() const;
+
+ private:
+  Trail Route::*theirs_;
+  std::vector<RoutePtr> routes_;
+  Trail trail_;
+  Key key_ = 0;
+  bool is_lost_ = false;
+};
+
+// Whether each size is at most its limit.
+bool is_within(std::span<const std::int64_t> sizes, std::span<const std::int64_t> limits);
+
+// A model's latest routes.
+class Routes {
+ public:
+  struct Forecast {
+    std::vector<RoutePtr> routes;
+    Allowance allowance;      // its room is the whole budget
+    bool is_covered = false;  // some route had a batch at least as large
+    bool is_ample = false;
+  };
+
+  Forecast forecast(const Situation& situation);
+  void add(RoutePtr route);
+  void note_use(const RoutePtr& route);
+  // A step that was not recorded left its route. The next ones are recorded, and more each time.
+  void note_stray();
+  std::size_t size() const { return routes_.size(); }
+
+ private:
+  std::deque<RoutePtr> routes_;  // the latest first
+  std::int64_t strays_ = 0;
+  std::int64_t steps_to_record_ = 0;
+};
+
+}  // namespace remate::tape

@@ -1,0 +1,73 @@
+#include "tape/program.hpp"
+
+#include <algorithm>
+
+namespace remate::tape {
+
+bool Script::is_ready() const {
+  return std::ranges::all_of(program->kept, [&](std::size_t at) { return !!cells[at]->buffer; });
+}
+
+std::optional<std::size_t> Replay::stage_of(const Saved& saved) const {
+  const auto found = program().stage_of_saved.find(saved.number - origin_.saved);
+  if (found == program().stage_of_saved.end()) return std::nullopt;
+  return found->second;
+}
+
+std::map<NodeNumber, std::size_t> Replay::hooked_stages() const {
+  std::map<NodeNumber, std::size_t> hooked;
+  for (std::size_t at = 0; at < program().stages.size(); ++at) {
+    if (program().stages[at].needs_hook) hooked[node_of(at)] = at;
+  }
+  return hooked;
+}
+
+void Replay::perform(const Program::Action& action) const {
+  if (action.call) {
+    repeat(*script_.calls[*action.call], [&](const Cell& cell) {
+      return std::ranges::any_of(action.frees,
+                                 [&](std::size_t at) { return script_.cells[at].get() == &cell; });
+    });
+  }
+  for (const std::size_t at : action.frees) script_.cells[at]->buffer.reset();
+}
+
+void Replay::begin(const std::vector<CellPtr>& kept) {
+  const bool is_ready = script_.is_ready();
+  std::unordered_set<const Cell*> staying;
+  for (const std::size_t at : program().kept) staying.insert(script_.cells[at].get());
+  for (const CellPtr& cell : kept) {
+    if (!is_ready || !staying.contains(cell.get())) cell->buffer.reset();
+  }
+  if (is_ready) return;
+  for (const Program::Action& action : program().forward) perform(action);
+}
+
+void Replay::reach(std::size_t stage) {
+  copies_.clear();
+  while (has_work_before(stage)) perform(program().actions[next_++]);
+}
+
+void Replay::leave(std::size_t stage) {
+  copies_.clear();
+  const Program::Stage& own = program().stages[stage];
+  while (own.start <= next_ && next_ < own.end) perform(program().actions[next_++]);
+}
+
+BufferPtr Replay::lend(const Saved& saved, const Cell& cell) {
+  const std::optional<std::size_t> stage = stage_of(saved);
+  if (!stage || !cell.buffer) return nullptr;
+  const std::vector<std::int64_t>& lent = program().stages[*stage].lent;
+  if (std::ranges::find(lent, saved.number - origin_.saved) == lent.end()) return nullptr;
+  BufferPtr& copy = copies_[&cell];
+  if (!copy) copy = cell.buffer->clone();
+  return copy;
+}
+
+void Replay::end() {
+  for (const CallPtr& call : script_.calls) {
+    for (const CellPtr& cell : call->made()) cell->buffer.reset();
+  }
+}
+
+}  // namespace remate::tape

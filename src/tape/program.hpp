@@ -1,0 +1,86 @@
+// What to repeat and free during a backward, in terms that hold for every step on the same path.
+#pragma once
+
+#include <optional>
+#include <unordered_map>
+
+#include "tape/pass.hpp"
+
+namespace remate::tape {
+
+// A tape numbers its cells, calls and saved tensors. A program counts from those at a step's start.
+struct Origin {
+  std::int64_t cell = 0;
+  std::int64_t call = 0;
+  std::int64_t saved = 0;
+  NodeNumber node = 0;
+};
+
+struct Program {
+  // Its numbers are positions in `cells` and `calls`.
+  struct Action {
+    std::optional<std::size_t> call;
+    std::vector<std::size_t> frees;  // once the call has run
+  };
+  // One of autograd's nodes. It runs between two positions in `actions`.
+  struct Stage {
+    NodeNumber node = 0;
+    std::size_t start = 0;
+    std::size_t end = 0;
+    // Unpacking a saved tensor shows that a node has begun. One that might not do so needs a hook.
+    bool needs_hook = false;
+    // It might write to these saved tensors, which a later repeat reads, so it gets copies.
+    std::vector<std::int64_t> lent;
+  };
+
+  std::vector<std::int64_t> cells;
+  std::vector<std::int64_t> calls;
+  std::vector<std::size_t> kept;  // at the start of backward
+  std::vector<Action> forward;    // makes the kept cells from nothing
+  std::vector<Action> actions;
+  std::vector<Stage> stages;
+  std::unordered_map<std::int64_t, std::size_t> stage_of_saved;
+};
+
+// A program with one step's cells and calls.
+struct Script {
+  bool is_ready() const;
+
+  std::shared_ptr<const Program> program;
+  std::vector<CellPtr> cells;
+  std::vector<CallPtr> calls;
+};
+
+// Follows a script while autograd runs.
+class Replay {
+ public:
+  Replay(Script script, const Origin& origin) : script_(std::move(script)), origin_(origin) {}
+
+  const Program& program() const { return *script_.program; }
+  std::optional<std::size_t> stage_of(const Saved& saved) const;
+  NodeNumber node_of(std::size_t stage) const {
+    return origin_.node + program().stages[stage].node;
+  }
+  bool has_work_before(std::size_t stage) const { return next_ < program().stages[stage].start; }
+
+  // The stages that need a hook, by their nodes.
+  std::map<NodeNumber, std::size_t> hooked_stages() const;
+
+  // `kept` are the cells that forward held for the plan.
+  void begin(const std::vector<CellPtr>& kept);
+  void reach(std::size_t stage);
+  void leave(std::size_t stage);
+  // A copy of the saved tensor's cell if its stage is to get one, or else null.
+  BufferPtr lend(const Saved& saved, const Cell& cell);
+  void end();
+
+ private:
+  void perform(const Program::Action& action) const;
+
+  Script script_;
+  Origin origin_;
+  std::size_t next_ = 0;
+  std::unordered_map<const Cell*, BufferPtr> copies_;
+};
+
+}  // namespace remate::tape

@@ -1,0 +1,334 @@
+#include "tape/recorder.hpp"
+
+namespace remate::tape {
+namespace {
+
+using Role = Invocation::Role;
+
+template <typename Item>
+bool is_among(const std::vector<Item>& items, const Item& item) {
+  return std::ranges::find(items, item) != items.end();
+}
+
+void add_once(std::vector<EntryPtr>& entries, const EntryPtr& entry) {
+  if (!is_among(entries, entry)) entries.push_back(entry);
+}
+
+// What a kernel's choice of copying its input depends on: gaps, overlaps and the order of strides.
+Key pattern_of(const Place& place) {
+  Key pattern = place.shape.size();
+  for (std::size_t at = 0; at < place.shape.size(); ++at) {
+    std::size_t inner = 0;
+    while (inner < place.shape.size() &&
+           (inner == at || place.strides[inner] * place.shape[inner] != place.strides[at])) {
+      ++inner;
+    }
+    const bool is_trivial = place.shape[at] == 1;
+    pattern = mix(pattern, is_trivial              ? 0
+                           : place.strides[at] < 2 ? 1 + place.strides[at]
+                                                   : 3 + inner);
+  }
+  return pattern;
+}
+
+Key cost_key_of(const Invocation& invocation) {
+  Key key = mix(invocation.operation->key, invocation.choices);
+  for (const std::int64_t size : invocation.sizes) key = mix(key, size);
+  for (const auto& [tensor, role] : invocation.operands) {
+    key = mix(key, tensor->place.type);
+    for (const std::int64_t size : tensor->place.shape) key = mix(key, size);
+    for (const std::int64_t stride : tensor->place.strides) key = mix(key, stride);
+  }
+  return key;
+}
+
+Bytes input_bytes_of(const Invocation& invocation) {
+  Bytes bytes = 0;
+  for (const auto& [tensor, role] : invocation.operands) bytes += tensor->bytes;
+  return bytes;
+}
+
+std::vector<StorageId> storages_of(const Invocation& invocation) {
+  std::vector<StorageId> ids;
+  for (const auto& [tensor, role] : invocation.operands) ids.push_back(tensor->storage);
+  return ids;
+}
+
+}  // namespace
+
+struct Recorder::Inputs {
+  std::vector<EntryPtr> of_operands;
+  std::vector<EntryPtr> read, written, statistics;  // no entry is in two of these
+};
+
+Recorder::Recorder(std::shared_ptr<Tape> tape, PassPtr pass, std::shared_ptr<const Layer> layer)
+    : owner(std::move(pass)),
+      tape_(std::move(tape)),
+      storages_(&tape_->storages),
+      experience_(tape_->experience.get()),
+      layers_{{std::move(layer)}} {}
+
+void Recorder::enter(std::shared_ptr<const Layer> layer) {
+  tape_->outline.add_key(layer->key);
+  ++tape_->activity.modules;
+  layers_.push_back({std::move(layer)});
+}
+
+void Recorder::view(const Operation& operation, const Tensor& tensor) {
+  const EntryPtr entry = storages_->meet(tensor, owner);
+  ++tape_->activity.views;
+  tape_->reads_history |=
+      tensor.needs_gradient && !entry->is_weight && entry->maker.lock() != owner;
+  tape_->calls.add_key(mix(operation.key, tensor.needs_gradient));
+  tape_->calls.add_size(tensor.bytes);
+}
+
+void Recorder::adopt(const Tensor& tensor, bool may_change) {
+  storages_->advance();
+  if (!storages_->find(tensor.storage)) storages_->add(tensor, owner, 0)->is_changing = may_change;
+}
+
+Recorder::Inputs Recorder::meet_inputs(const Invocation& invocation) {
+  const Operation& operation = *invocation.operation;
+  Inputs inputs;
+  for (const auto& [tensor, role] : invocation.operands) {
+    const EntryPtr& entry = inputs.of_operands.emplace_back(storages_->meet(*tensor, owner));
+    storages_->has_changed_unseen(*entry);
+    if (role == Role::written) add_once(inputs.written, entry);
+  }
+  for (const Role role : {Role::statistic, Role::read}) {
+    for (std::size_t at = 0; at < invocation.operands.size(); ++at) {
+      const EntryPtr& entry = inputs.of_operands[at];
+      if (invocation.operands[at].role != role || operation.is_filler ||
+          is_among(inputs.written, entry) || is_among(inputs.statistics, entry)) {
+        continue;
+      }
+      add_once(role == Role::read ? inputs.read : inputs.statistics, entry);
+      // A mask that sets a result's size must come out the same, even from a GPU's kernels. And a
+      // kernel out of sight has filled a blank tensor.
+      const bool selects =
+          operation.has_dynamic_shape && invocation.operands[at].tensor->is_boolean;
+      if (role == Role::read && (selects || entry->is_blank)) storages_->pin(*entry);
+    }
+  }
+  return inputs;
+}
+
+void Recorder::follow(const Invocation& invocation, const Inputs& inputs) {
+  Follower& calls = tape_->calls;
+  const bool is_exact = invocation.operation->has_erratic_workspace;
+  calls.add_key(is_exact ? cost_key_of(invocation)
+                         : mix(invocation.operation->key, invocation.choices));
+  for (const std::int64_t size : invocation.sizes) calls.add_size(size);
+  for (std::size_t at = 0; at < invocation.operands.size(); ++at) {
+    const Tensor& tensor = *invocation.operands[at].tensor;
+    const Entry& entry = *inputs.of_operands[at];
+    const std::int64_t cell = std::max<std::int64_t>(-1, entry.cell->number - tape_->origin().cell);
+    calls.add_key(mix(mix(cell, tensor.place.type), pattern_of(tensor.place)));
+    calls.add_key(2 * tensor.needs_gradient + (entry.cell->producer != nullptr));
+    for (const std::int64_t size : tensor.place.shape) calls.add_size(size);
+    tape_->reads_history |=
+        tensor.needs_gradient && !entry.is_weight && entry.maker.lock() != owner;
+  }
+}
+
+// Null if it is not safe to repeat.
+CallPtr Recorder::new_call(const Invocation& invocation, const Inputs& inputs) {
+  const Operation& operation = *invocation.operation;
+  const auto is_pinned = [](const EntryPtr& entry) { return !entry->cell->producer; };
+  if (!operation.is_trusted || experience_->untrusted_operations.contains(operation.key) ||
+      invocation.has_own_random_state || !invocation.is_plain ||
+      std::ranges::any_of(inputs.read, &Entry::is_changing) ||
+      std::ranges::any_of(inputs.written, is_pinned)) {
+    return nullptr;
+  }
+  std::vector<CellPtr> cells;
+  for (const EntryPtr& entry : inputs.read) cells.push_back(entry->cell);
+  for (const EntryPtr& entry : inputs.written) cells.push_back(entry->cell);
+  auto call = std::make_shared<Call>(std::move(cells));
+  call->number = tape_->call_count++;
+  call->operation = &operation;
+  call->layer = layers_.back().layer;
+  call->segment = tape_->segment;
+  return call;
+}
+
+void Recorder::overwrite(const Inputs& inputs) {
+  Key mark = ~tape_->mark;
+  for (const auto* entries : {&inputs.written, &inputs.statistics}) {
+    for (const EntryPtr& entry : *entries) {
+      if (entry->is_buffer && !owner->copies.contains(entry->id)) {
+        storages_->make_room(entry->cell->bytes);
+        Pass::Copy copy{entry->storage->hold(), std::make_shared<Cell>()};
+        copy.before->buffer = copy.original->clone();
+        storages_->pinned.add(copy.before, entry->cell->bytes);
+        owner->copies.emplace(entry->id, std::move(copy));
+      }
+      storages_->split(*entry, mark = mix(mark, 0));
+    }
+  }
+}
+
+// Returns the call's cost, unless it has to be measured.
+std::optional<Cost> Recorder::make_room_for(Invocation& invocation, Key key,
+                                            std::optional<Cost> borrowed) {
+  const Operation& operation = *invocation.operation;
+  const Cost* own = experience_->costs.find(key);
+  const std::optional<Cost> cost = own != nullptr ? *own : borrowed;
+  if (storages_->kept.bytes() > 0 && cost && !operation.has_dynamic_shape) {
+    storages_->make_room(cost->peak_bytes);
+  } else if (storages_->kept.bytes() > 0) {
+    const Bytes input_bytes = input_bytes_of(invocation);
+    const Bytes output_bytes = invocation.guess_output_bytes(input_bytes);
+    storages_->make_room(experience_->costs.guess_peak(operation, input_bytes, output_bytes));
+  }
+  return operation.is_collective ? Cost{} : cost;
+}
+
+Cost Recorder::measure(Invocation& invocation, Key key) {
+  Cost cost = invocation.measure();
+  std::vector<StorageId> counted = storages_of(invocation);
+  Bytes made = 0;
+  for (const Tensor* result : invocation.results().tensors) {
+    if (!is_among(counted, result->storage)) made += result->storage_bytes();
+    counted.push_back(result->storage);
+  }
+  cost.workspace = std::max<Bytes>(0, cost.peak_bytes - made);
+  experience_->costs.note_workspace(*invocation.operation, cost.workspace,
+                                    input_bytes_of(invocation) + made);
+  experience_->costs.add(key, cost);
+  return cost;
+}
+
+void Recorder::connect(const CallPtr& call, Invocation& invocation, const Inputs& inputs,
+                       std::span<const EntryPtr> outputs, std::span<const std::size_t> positions) {
+  std::vector<EntryPtr> order = inputs.read;
+  for (const EntryPtr& entry : inputs.written) {
+    call->writes.push_back({order.size(), entry->cell});
+    order.push_back(entry);
+  }
+  std::vector<std::optional<std::size_t>> sources;
+  for (std::size_t at = 0; at < inputs.of_operands.size(); ++at) {
+    const auto found = std::ranges::find(order, inputs.of_operands[at]);
+    const Invocation::Operand& operand = invocation.operands[at];
+    const bool is_given = found != order.end() && operand.role != Role::statistic;
+    sources.push_back(is_given ? std::optional<std::size_t>(found - order.begin()) : std::nullopt);
+    if (operand.role == Role::statistic) call->made_bytes += operand.tensor->bytes;
+  }
+  call->kernel = invocation.kernel(sources, positions);
+  for (const EntryPtr& entry : outputs) call->outputs.push_back(entry->cell);
+  for (const auto& entries : {outputs, std::span(inputs.written)}) {
+    for (const EntryPtr& entry : entries) {
+      entry->cell->producer = call;
+      call->made_bytes += entry->cell->bytes;
+      tape_->index(entry->cell);
+    }
+  }
+  tape_->index(call);
+}
+
+void Recorder::record(Invocation& invocation) {
+  const Operation& operation = *invocation.operation;
+  storages_->advance();
+  Frame& frame = layers_.back();
+  const Key site = mix(mix(frame.layer->key, ++frame.calls), operation.key);
+  const bool is_checked = experience_->needs_check(site);
+  tape_->mark = mix(tape_->mark, operation.key);
+
+  const Inputs inputs = meet_inputs(invocation);
+  follow(invocation, inputs);
+  const std::optional<Cost> borrowed = tape_->calls.advance();
+  CallPtr call = new_call(invocation, inputs);
+  if (call && invocation.draws) invocation.save_random_state();
+  const Bytes level = storages_->level();
+  overwrite(inputs);
+
+  std::vector<EntryPtr> checked;
+  if (is_checked) {
+    std::ranges::copy_if(inputs.read, std::back_inserter(checked), std::not_fn(&Entry::is_weight));
+  }
+  for (const EntryPtr& entry : checked) storages_->take_digest(*entry, site);
+  const bool must_not_draw = is_checked && call && !invocation.draws;
+  const Key random_state = must_not_draw ? invocation.random_state() : 0;
+
+  const Key key = cost_key_of(invocation);
+  const std::optional<Cost> known = make_room_for(invocation, key, borrowed);
+  if (known) invocation.run();
+  Cost cost = known ? *known : measure(invocation, key);
+
+  bool did_more = must_not_draw && invocation.random_state() != random_state;
+  for (const EntryPtr& entry : checked) did_more |= storages_->has_changed_unseen(*entry);
+  if (did_more) {
+    experience_->untrusted_operations.insert(operation.key);
+    call.reset();
+  }
+  if (!known && call && !invocation.draws && inputs.written.empty() && inputs.statistics.empty()) {
+    const Cost again = invocation.measure_again();
+    cost.seconds = std::min(cost.seconds, again.seconds);
+    if (again.peak_bytes > 0) {  // a GPU's first run may try out algorithms in whatever is free
+      cost.workspace = std::max<Bytes>(0, cost.workspace + again.peak_bytes - cost.peak_bytes);
+      cost.peak_bytes = again.peak_bytes;
+    }
+    experience_->costs.add(key, cost);
+  }
+  tape_->calls.note_cost(operation.is_trusted ? key : 0, cost);
+
+  const Invocation::Results& results = invocation.results();
+  std::vector<EntryPtr> outputs;
+  std::vector<std::size_t> positions;
+  for (std::size_t at = 0; at < results.tensors.size(); ++at) {
+    if (storages_->find(results.tensors[at]->storage)) continue;
+    outputs.push_back(storages_->add(*results.tensors[at], owner, mix(tape_->mark, at)));
+    positions.push_back(at);
+    tape_->calls.add_size(outputs.back()->cell->bytes);
+  }
+  bool has_grown = false;
+  for (const EntryPtr& entry : inputs.written) has_grown |= storages_->note_growth(*entry);
+  note_level(invocation, level, cost);
+  const bool awaits_kernel = operation.only_allocates && invocation.in_function;
+  if (call && !has_grown && results.is_plain && !results.is_decision && !awaits_kernel) {
+    call->cost = cost;
+    connect(call, invocation, inputs, outputs, positions);
+  }
+  outputs.insert(outputs.end(), inputs.written.begin(), inputs.written.end());
+  for (const EntryPtr& entry : outputs) {
+    entry->is_blank = operation.only_allocates;
+    if (is_checked && !entry->is_weight) storages_->take_digest(*entry, site);
+    storages_->loosen(*entry);
+  }
+}
+
+void Recorder::count(Invocation& invocation) {
+  storages_->advance();
+  for (const auto& [tensor, role] : invocation.operands) {
+    if (role != Role::read) tape_->note_write(tensor->storage);
+  }
+  const Bytes level = storages_->level();
+  const Key key = cost_key_of(invocation);
+  const std::optional<Cost> known = make_room_for(invocation, key, std::nullopt);
+  if (known) invocation.run();
+  const Cost cost = known ? *known : measure(invocation, key);
+  const std::vector<StorageId> given = storages_of(invocation);
+  for (const Tensor* result : invocation.results().tensors) {
+    if (is_among(given, result->storage) || storages_->find(result->storage)) continue;
+    storages_->add(*result, owner, 0)->is_unrelated = true;
+  }
+  note_level(invocation, level, cost);
+}
+
+void Recorder::note_level(const Invocation& invocation, Bytes level_before, const Cost& cost) {
+  ++tape_->activity.calls;
+  tape_->activity.kernel_seconds += cost.seconds;
+  const Bytes level = storages_->level();
+  tape_->activity.made_bytes += std::max<Bytes>(0, level - level_before);
+  owner->levels.push_back({storages_->clock(), level + cost.workspace});
+  owner->peak_bytes = std::max(owner->peak_bytes, level + cost.workspace + storages_->kept.bytes());
+  if (!invocation.in_function) return;
+  FunctionUse& use =
+      owner->functions.try_emplace(*invocation.in_function, FunctionUse{level_before})
+          .first->second;
+  use.peak_bytes = std::max(use.peak_bytes, level + cost.workspace - use.level_before);
+  use.made_bytes += std::max<Bytes>(0, level - level_before);
+}
+
+}  // namespace remate::tape

@@ -1,0 +1,93 @@
+// Puts each call on the tape, and decides whether it is safe to repeat.
+#pragma once
+
+#include <algorithm>
+
+#include "tape/tape.hpp"
+
+namespace remate::tape {
+
+// A call that the framework is about to make.
+class Invocation : public Interface {
+ public:
+  enum class Role : std::uint8_t { read, written, statistic };
+  struct Operand {
+    const Tensor* tensor = nullptr;
+    Role role = Role::read;
+  };
+  struct Results {
+    std::vector<const Tensor*> tensors;
+    bool is_plain = true;      // storages and places are all that there is to them
+    bool is_decision = false;  // a repeat that rounded differently would choose other indices
+  };
+
+  virtual Bytes guess_output_bytes(Bytes input_bytes) = 0;
+  virtual Key random_state() = 0;
+  // Before a call that draws, so that a repeat can draw the same.
+  virtual void save_random_state() = 0;
+  virtual void run() = 0;
+  // Runs it. The cost's workspace is left to the caller.
+  virtual Cost measure() = 0;
+  // Drops the results, and runs it again now that the kernel is warm. The peak is 0 if not read.
+  virtual Cost measure_again() = 0;
+  virtual const Results& results() = 0;
+  // `inputs` has each operand's position among the kernel's inputs, or nothing if it is not read.
+  // `outputs` are the positions of the kernel's outputs among the results.
+  virtual std::unique_ptr<Kernel> kernel(std::span<const std::optional<std::size_t>> inputs,
+                                         std::span<const std::size_t> outputs) = 0;
+
+  const Operation* operation = nullptr;
+  std::vector<Operand> operands;
+  Key choices = 0;  // the other arguments and the settings, as far as they bear on memory
+  Sizes sizes;      // the arguments that can only add to its memory as they grow
+  bool is_plain = true;
+  bool draws = false;
+  bool has_own_random_state = false;      // a repeat would draw other numbers
+  std::optional<NodeNumber> in_function;  // the node of the custom autograd function that calls it
+};
+
+class Recorder {
+ public:
+  Recorder(std::shared_ptr<Tape> tape, PassPtr pass, std::shared_ptr<const Layer> layer);
+
+  void enter(std::shared_ptr<const Layer> layer);
+  void leave_to(std::size_t depth) {
+    layers_.resize(std::clamp<std::size_t>(depth, 1, this->depth()));
+  }
+  std::size_t depth() const { return layers_.size(); }
+  void note_node(NodeNumber node) { owner->note_node(node, layers_.back().layer); }
+
+  void record(Invocation& invocation);
+  // For a call that only makes a view of the tensor, which has yet to share its base's version.
+  void view(const Operation& operation, const Tensor& tensor);
+  // The tensor was made from the host's data, and its maker may go on writing to it.
+  void adopt(const Tensor& tensor, bool may_change);
+  // For a call that has nothing to do with the tape, but takes memory during the step.
+  void count(Invocation& invocation);
+
+  PassPtr owner;
+
+ private:
+  struct Frame {
+    std::shared_ptr<const Layer> layer;
+    std::int64_t calls = 0;
+  };
+  struct Inputs;
+
+  Inputs meet_inputs(const Invocation& invocation);
+  void follow(const Invocation& invocation, const Inputs& inputs);
+  CallPtr new_call(const Invocation& invocation, const Inputs& inputs);
+  void overwrite(const Inputs& inputs);
+  std::optional<Cost> make_room_for(Invocation& invocation, Key key, std::optional<Cost> borrowed);
+  Cost measure(Invocation& invocation, Key key);
+  void connect(const CallPtr& call, Invocation& invocation, const Inputs& inputs,
+               std::span<const EntryPtr> outputs, std::span<const std::size_t> positions);
+  void note_level(const Invocation& invocation, Bytes level_before, const Cost& cost);
+
+  std::shared_ptr<Tape> tape_;
+  Storages* storages_;
+  Experience* experience_;
+  std::vector<Frame> layers_;
+};
+
+}  // namespace remate::tape

@@ -1,0 +1,93 @@
+// Turns a tape and its backward into a Graph, and a plan of that into a program.
+//
+// The graph's ops are: the user's forward, its calls, its end, the stages and the optimizer's step.
+#pragma once
+
+#include "tape/tape.hpp"
+
+namespace remate::tape {
+
+// One of autograd's nodes. Its gradients are positions in Backward::gradient_bytes.
+struct Stage {
+  std::string name;
+  std::string layer;
+  NodeNumber node = 0;
+  std::vector<const Saved*> saved;
+  std::vector<std::size_t> gradients;
+  std::vector<std::size_t> made;
+  double seconds = 0;
+  Bytes workspace = 0;
+  bool unpacks_first = false;  // before it allocates anything
+  bool may_write = false;      // to what it saved
+};
+
+struct Backward {
+  std::vector<Stage> stages;
+  std::vector<Bytes> gradient_bytes;
+  std::vector<std::size_t> tangents;  // the gradients that come from outside the stages
+  std::vector<std::size_t> lasting;   // those that are still there at the end
+  bool keeps_graph = false;
+};
+
+// What a step holds and does beside the cells and calls that are planned.
+struct Frame {
+  std::string name;
+  std::vector<std::pair<std::string, Bytes>> residents;
+  Bytes step_workspace = 0;
+  double step_seconds = 0;
+  double tick = 0;  // in seconds
+};
+
+// The memory of the user's forward as it ran, above what is still held at backward.
+class Forward {
+ public:
+  // It covers the passes from `first` on.
+  Forward(const Tape& tape, const Pass& first, Bytes gradient_bytes);
+
+  // The most that it takes beside these cells, if it keeps them.
+  Bytes workspace(std::vector<CellPtr> kept = {}) const;
+  // With all that it did keep, which an earlier plan chose.
+  Bytes peak_bytes() const { return peak_bytes_ + carried_bytes_; }
+
+ private:
+  std::vector<Level> levels_;
+  Bytes peak_bytes_ = 0;
+  Bytes carried_bytes_ = 0;  // what the loop holds during the next forward only
+};
+
+class StepGraph {
+ public:
+  // The cells that the user's code holds now are there throughout backward.
+  StepGraph(const Tape& tape, Backward backward, Frame frame, Bytes forward_workspace);
+
+  // The user's forward takes up to `cut_workspace` beside the cells that are kept.
+  Graph build(Bytes cut_workspace, Bytes start_workspace = 0) const;
+  OpId cut() const { return 1 + static_cast<OpId>(calls_.size()); }
+  // The saved cells that a plan may drop.
+  const std::vector<CellPtr>& saved() const { return saved_; }
+  // Throws Unsupported if a call could no longer be repeated.
+  void check_inputs() const;
+
+  // Orders that keep the last few segments whole, and repeat each other one on demand.
+  std::vector<std::vector<OpId>> orders_by_segment() const;
+  // The same steps, with each repeat put off until a stage that has saved something.
+  std::vector<OpId> postponed(const std::vector<OpId>& steps) const;
+  Script script(const std::vector<OpId>& steps) const;
+
+ private:
+  bool is_loose(const Cell& cell) const { return cell.producer && !in_hand_.contains(&cell); }
+  std::vector<CellPtr> loose(std::vector<CellPtr> cells) const;
+  const Stage* stage_at(OpId op) const;
+  const CallPtr* call_at(OpId op) const;
+
+  Backward backward_;
+  Frame frame_;
+  Origin origin_;
+  Bytes forward_workspace_;
+  double other_seconds_;
+  std::unordered_set<const Cell*> in_hand_;
+  std::vector<CellPtr> saved_;
+  std::vector<CallPtr> calls_;
+};
+
+}  // namespace remate::tape

@@ -1,0 +1,359 @@
+#include "tape/tape.hpp"
+
+#include <algorithm>
+#include <utility>
+
+namespace remate::tape {
+namespace {
+
+void add_shape(Follower& follower, const Tensor& tensor) {
+  follower.add_key(mix(tensor.place.type, tensor.place.shape.size()));
+  for (const std::int64_t size : tensor.place.shape) follower.add_size(size);
+}
+
+template <typename Item>
+void put_at(std::vector<std::weak_ptr<Item>>& table, std::int64_t at,
+            const std::shared_ptr<Item>& item) {
+  if (at >= std::ssize(table)) table.resize(at + 1);
+  table[at] = item;
+}
+
+template <typename Item>
+bool look_up(const std::vector<std::weak_ptr<Item>>& table,
+             const std::vector<std::int64_t>& numbers, std::vector<std::shared_ptr<Item>>& found) {
+  for (const std::int64_t at : numbers) {
+    found.push_back(0 <= at && at < std::ssize(table) ? table[at].lock() : nullptr);
+    if (!found.back()) return false;
+  }
+  return true;
+}
+
+}  // namespace
+
+// Autograd lets go of a node's tensors as soon as it has run, which is when the plan frees them.
+Saved::~Saved() {
+  if (!tape) return;
+  owner->saved[slot] = nullptr;
+  if (entry)
+    entry->saved.erase(std::find(entry->saved.rbegin(), entry->saved.rend(), this).base() - 1);
+  if (!tape->replay) return;
+  if (const auto stage = tape->replay->stage_of(*this)) tape->replay->leave(*stage);
+}
+
+std::vector<PassPtr> Tape::passes() const {
+  std::vector<PassPtr> living;
+  for (const auto& each : passes_) {
+    if (PassPtr pass = each.lock()) living.push_back(std::move(pass));
+  }
+  return living;
+}
+
+PassPtr Tape::add_pass(Bytes gradient_bytes) {
+  std::erase_if(passes_, [](const auto& each) { return each.expired(); });
+  auto pass = std::make_shared<Pass>(Pass{.step = step_, .gradient_bytes = gradient_bytes});
+  passes_.push_back(pass);
+  return pass;
+}
+
+bool Tape::open_step(Situation situation, Bytes resident_bytes, NodeNumber next_node,
+                     bool must_record) {
+  ++step_;
+  situation_ = std::move(situation);
+  origin_ = {storages.cell_count, call_count, saved_count_, next_node};
+  cells_.clear();
+  calls_.clear();
+  activity = {};
+  mark = 0;
+  reads_history = has_gap_ = storages.is_resting = false;
+
+  Routes::Forecast forecast = experience->routes.forecast(situation_);
+  storages.allowance = std::move(forecast.allowance);
+  storages.allowance.room -= resident_bytes;
+  for (const Experience::Leftover& each : experience->leftovers) {
+    if (each.storage->is_alive() && !storages.find(each.id)) storages.allowance.room -= each.bytes;
+  }
+  // An earlier pass that still waits for its backward is not part of any route.
+  if (!forecast.is_ample || must_record || may_reach_earlier_steps()) {
+    is_recording_ = true;
+    attach_all();
+    outline.start({});
+    calls.start(std::move(forecast.routes));
+  } else {
+    is_recording_ = false;
+    has_gap_ = true;
+    std::erase_if(forecast.routes, [](const RoutePtr& route) { return !route->is_ample(); });
+    outline.start(std::move(forecast.routes));
+    calls.lose();
+  }
+  return forecast.is_covered;
+}
+
+void Tape::attach_all() {
+  for (const PassPtr& pass : passes()) {
+    for (Saved* saved : pass->saved) {
+      if (saved != nullptr && !saved->entry) saved->give_up_tensor();
+    }
+  }
+}
+
+void Tape::start_recording() {
+  if (is_recording_) return;
+  is_recording_ = true;
+  experience->routes.note_stray();
+  storages.allowance = {.room = storages.allowance.room};
+  attach_all();
+}
+
+void Tape::save(Saved& saved, const Tensor& tensor, const PassPtr& owner, NodeNumber node) {
+  saved.owner = owner;
+  saved.slot = owner->saved.size();
+  owner->saved.push_back(&saved);
+  saved.tape = shared_from_this();
+  saved.number = saved_count_++;
+  saved.node = node;
+  ++activity.saved;
+  add_shape(outline, tensor);
+  outline.add_key(node - origin_.node);
+  outline.advance();
+  if (!is_recording_) return;
+  saved.entry = storages.meet(tensor, owner);
+  saved.entry->saved.push_back(&saved);
+  storages.loosen(*saved.entry);
+  calls.add_key(mix(node - origin_.node, saved.entry->cell->number - origin_.cell));
+  add_shape(calls, tensor);
+}
+
+void Tape::attach(Saved& saved, const Tensor& tensor) {
+  const Residents& residents = storages.residents;
+  const bool is_resident = tensor.is_parameter || residents.weights.contains(tensor.storage) ||
+                           residents.buffers.contains(tensor.storage);
+  if (!is_resident && !storages.find(tensor.storage)) storages.add(tensor, saved.owner, 0);
+  saved.entry = storages.meet(tensor, saved.owner);
+  saved.entry->saved.push_back(&saved);
+}
+
+void Tape::hand_over(const Tensor& tensor) {
+  if (tensor.needs_gradient) {
+    add_shape(outline, tensor);
+    outline.advance();
+  }
+  const EntryPtr entry = storages.find(tensor.storage);
+  if (entry && !entry->cell->watch) entry->cell->watch = tensor.watch(entry->is_weight);
+}
+
+void Tape::end_call(const Pass& pass, bool has_graph) {
+  storages.advance();
+  if (!has_graph && pass.saved.empty()) {  // so the pass dies here
+    for (const Level& level : pass.levels) {
+      experience->graphless_peak = std::max(experience->graphless_peak, level.bytes);
+    }
+  }
+  for (const EntryPtr& entry : storages.made()) {
+    for (Saved* saved : std::vector(entry->saved)) saved->arm();
+  }
+}
+
+void Tape::expose(StorageId id, bool is_lasting) {
+  const EntryPtr entry = storages.find(id);
+  if (!entry) return;
+  storages.has_changed_unseen(*entry);
+  if (entry->is_weight) {  // kernels read weights far more often than they write them
+    if (entry->cell->readers > 0) storages.take_digest(*entry, 0);
+    return;
+  }
+  const WatchPtr watch = entry->cell->watch;
+  storages.split(*entry);
+  entry->cell->watch = watch;
+  entry->is_changing |= is_lasting;
+}
+
+void Tape::note_write(StorageId id) {
+  const EntryPtr entry = storages.find(id);
+  if (entry && !storages.has_changed_unseen(*entry)) storages.split(*entry);
+}
+
+void Tape::cross_border() {
+  storages.advance();
+  storages.pin_all();
+  ++segment;
+}
+
+void Tape::abandon() {
+  is_abandoned = true;
+  storages.evict();
+}
+
+void Tape::index(const CellPtr& cell) {
+  if (!calls.is_lost()) put_at(cells_, cell->number - origin_.cell, cell);
+}
+
+void Tape::index(const CallPtr& call) {
+  if (!calls.is_lost()) put_at(calls_, call->number - origin_.call, call);
+}
+
+std::vector<Experience::Leftover> Tape::leftovers() const {
+  std::vector<Experience::Leftover> found;
+  for (const EntryPtr& entry : storages.entries()) {
+    const Bytes bytes = entry->is_made ? entry->cell->bytes : entry->outside_bytes;
+    if (!entry->is_weight) found.push_back({entry->id, entry->storage, bytes});
+  }
+  return found;
+}
+
+bool Tape::may_reach_earlier_steps() const {
+  return std::ranges::any_of(passes(), [&](const PassPtr& pass) {
+    return pass->step != step_ && std::ranges::any_of(pass->saved, std::identity{});
+  });
+}
+
+Bytes Tape::highest_level() const {
+  Bytes highest = experience->graphless_peak;
+  for (const PassPtr& pass : passes()) {
+    if (pass->step != step_) continue;
+    for (const Level& level : pass->levels) highest = std::max(highest, level.bytes);
+  }
+  return highest;
+}
+
+Holdings Tape::holdings() const {
+  Holdings held{.outside = storages.outside_bytes(),
+                .pinned = storages.pinned.bytes(),
+                .kept = storages.kept.bytes()};
+  const Residents& residents = storages.residents;
+  for (const EntryPtr& entry : storages.entries()) {
+    if (!entry->is_weight) held.batch += entry->outside_bytes;
+    const bool is_resident =
+        residents.weights.contains(entry->id) || residents.buffers.contains(entry->id);
+    if (entry->is_made && !is_resident) held.outputs += entry->cell->bytes;
+  }
+  return held;
+}
+
+void Tape::close(std::int64_t surroundings) {
+  storages.settle();
+  Key in_hand = 0;
+  for (const EntryPtr& entry : storages.made()) {
+    Cell& cell = *entry->cell;
+    if (!cell.buffer) cell.buffer = entry->storage->hold();
+    if (entry->is_needed()) in_hand += mix(cell.number - origin_.cell, cell.producer != nullptr);
+  }
+  const Holdings held = holdings();
+  ending_ = {static_cast<Key>(surroundings),
+             mix(in_hand, calls.key()),
+             {held.outside, held.batch, held.outputs, held.pinned, highest_level()}};
+}
+
+std::optional<Script> Tape::bind(const std::shared_ptr<const Program>& program) const {
+  Script script{.program = program};
+  const bool is_whole = look_up(cells_, program->cells, script.cells) &&
+                        look_up(calls_, program->calls, script.calls);
+  // A cell that has been pinned since it was made must not be freed.
+  const auto is_loose = [](const CellPtr& cell) { return cell->producer != nullptr; };
+  if (!is_whole || !std::ranges::all_of(script.cells, is_loose)) return std::nullopt;
+  return script;
+}
+
+RoutePtr Tape::resume() {
+  Follower& follower = is_recording_ ? calls : outline;
+  if (reads_history && may_reach_earlier_steps()) return nullptr;
+  std::vector<RoutePtr> routes = follower.completed();
+  std::ranges::stable_sort(routes, {},
+                           [](const auto& each) { return each->situation.batch_bytes; });
+  RoutePtr best;
+  std::optional<Script> script;
+  for (const RoutePtr& route : routes) {
+    if (!route->program || route->ending.surroundings != ending_.surroundings) continue;
+    if (!is_recording_) {  // what was seen of it is other code's memory
+      if (route->plan.peak_bytes + highest_level() > route->plan.budget_bytes) continue;
+      best = route;
+      break;
+    }
+    if (route->ending.holdings != ending_.holdings ||
+        !is_within(ending_.sizes, route->ending.sizes)) {
+      continue;
+    }
+    std::optional<Script> bound = bind(route->program);
+    // FSDP's weights are not there to run forward again.
+    if (!bound || (!bound->is_ready() && (best || storages.residents.is_sharded))) continue;
+    best = route;
+    script = std::move(bound);
+    if (script->is_ready()) break;
+  }
+  if (!best) return nullptr;
+  experience->routes.note_use(best);
+  if (script) {
+    for (const CallPtr& call : script->calls) {
+      for (const CellPtr& cell : call->inputs) {
+        if (!cell->producer && !cell->is_intact()) throw changed_input(*call);
+      }
+    }
+    prepare_backward(std::move(*script));
+  }
+  return best;
+}
+
+Plan Tape::with_host_time(const Schedule& schedule, double tick) const {
+  Plan plan = schedule.plan;
+  const bool is_followed = schedule.keeps_all && has_headroom(plan);
+  const double extra =
+      tick * (is_followed ? activity.following_ticks() : activity.recording_ticks());
+  if (plan.cost > 0) plan.overhead += extra * (1 + plan.overhead) / plan.cost;
+  plan.cost += extra;
+  return plan;
+}
+
+void Tape::learn(const Schedule& schedule, const Lesson& lesson) {
+  if (has_gap_) return;
+  const Script& script = schedule.script;
+  auto marks = std::make_shared<Marks>();
+  for (const std::size_t at : script.program->kept) marks->insert(script.cells[at]->mark);
+  const bool is_reusable =
+      lesson.is_reusable && !calls.is_lost() && !(reads_history && may_reach_earlier_steps());
+  ending_.surroundings = lesson.surroundings;
+  experience->routes.add(std::make_shared<Route>(Route{
+      situation_, calls.trail(), outline.trail(), ending_, is_reusable ? script.program : nullptr,
+      marks, schedule.keeps_all, with_host_time(schedule, lesson.tick), schedule.graph}));
+}
+
+std::map<Key, Cost> Tape::measured_costs() const {
+  std::map<Key, Cost> costs;
+  for (const Trail::Step& step : calls.trail().steps) {
+    if (const Cost* cost = experience->costs.find(step.cost_key)) costs[step.cost_key] = *cost;
+  }
+  return costs;
+}
+
+void Tape::begin_backward() {
+  experience->leftovers = leftovers();
+  for (const PassPtr& pass : passes()) pass->copies.clear();
+  if (replay) replay->begin(storages.kept.take_all());
+}
+
+void Tape::end_backward() {
+  experience->graphless_peak = 0;
+  calls.add_key(ending_.surroundings);
+  outline.add_key(ending_.surroundings);
+  if (std::optional<Replay> ended = std::exchange(replay, std::nullopt)) ended->end();
+  storages.evict();
+  for (const EntryPtr& entry : storages.made()) storages.loosen(*entry);
+  storages.is_resting = true;
+}
+
+void Tape::check_usable() const {
+  if (is_abandoned) {
+    throw Unsupported(
+        "this backward belongs to a forward pass that was interrupted or refused: run forward "
+        "again");
+  }
+}
+
+BufferPtr Tape::unpack(const Saved& saved) {
+  const CellPtr& cell = saved.entry->cell;
+  if (BufferPtr copy = replay ? replay->lend(saved, *cell) : nullptr) return copy;
+  if (cell->buffer) return cell->buffer;
+  if (BufferPtr alive = saved.entry->storage->hold()) return alive;
+  // No plan foresees a read by other code than backward's.
+  return remake({&cell, 1}).front();
+}
+
+}  // namespace remate::tape

@@ -1,0 +1,123 @@
+// One thread's record of a limited model's passes, from the first forward to backward.
+#pragma once
+
+#include "tape/experience.hpp"
+#include "tape/host_time.hpp"
+
+namespace remate::tape {
+
+// What is in memory when backward is called, beside the residents.
+struct Holdings {
+  Bytes outside = 0;  // the batch, and other tensors that the step read
+  Bytes batch = 0;    // those of them that are not weights
+  Bytes outputs = 0;  // made on the tape, and still in the user's hands
+  Bytes pinned = 0;
+  Bytes kept = 0;
+};
+
+struct Schedule {
+  Plan plan;
+  std::shared_ptr<const Graph> graph;
+  Script script;
+  bool keeps_all = false;
+};
+
+// What the front end learnt from walking autograd's graph.
+struct Lesson {
+  std::int64_t surroundings = 0;  // as a later step will pass them to `close`
+  bool is_reusable = false;       // a later step on this path need not walk it
+  double tick = 0;                // in seconds
+};
+
+class Tape : public std::enable_shared_from_this<Tape> {
+ public:
+  explicit Tape(std::shared_ptr<Experience> learnt)
+      : experience(std::move(learnt)), storages(experience->suspect_sites) {}
+
+  std::vector<PassPtr> passes() const;
+  PassPtr add_pass(Bytes gradient_bytes);
+
+  // `resident_bytes` of the budget are taken already. Returns whether a route may serve.
+  bool open_step(Situation situation, Bytes resident_bytes, NodeNumber next_node, bool must_record);
+  // While it is false, autograd keeps its own tensors and only the outline is followed.
+  bool is_recording() const { return is_recording_; }
+  // Whether the step has left the routes for which it was not recorded.
+  bool has_strayed() const { return !is_recording_ && !outline.is_on_a_route(); }
+  void start_recording();
+  // Whether some of the step was not recorded.
+  bool has_gap() const { return has_gap_; }
+  std::int64_t step() const { return step_; }
+
+  void save(Saved& saved, const Tensor& tensor, const PassPtr& owner, NodeNumber node);
+  void attach(Saved& saved, const Tensor& tensor);
+  // The tensor leaves the recorder's sight.
+  void hand_over(const Tensor& tensor);
+  // The recorder is about to stop, so a write could go unseen.
+  void end_call(const Pass& pass, bool has_graph);
+  // Takes it as written to, since code that the recorder cannot see has been given its address.
+  void expose(StorageId id, bool is_lasting);
+  // For a write that is about to happen off this tape.
+  void note_write(StorageId id);
+  // A sharded module's weights are there for its own backward only, so no repeat may cross this.
+  void cross_border();
+  // After an interrupt or a refusal.
+  void abandon();
+
+  // Backward has been called. `surroundings` stands for all else that a plan depends on.
+  void close(std::int64_t surroundings);
+  Holdings holdings() const;
+  // The route that serves this backward, if any. The backward is then prepared.
+  RoutePtr resume();
+  // Keeps the schedule for later steps.
+  void learn(const Schedule& schedule, const Lesson& lesson);
+  // The plan, with the time that following it takes besides its repeats.
+  Plan with_host_time(const Schedule& schedule, double tick) const;
+  // Those of this step's calls that are worth storing.
+  std::map<Key, Cost> measured_costs() const;
+  void prepare_backward(Script script) { replay.emplace(std::move(script), origin_); }
+  // Runs forward again if the cells that the script keeps are not all there.
+  void begin_backward();
+  void end_backward();
+  // Throws Unsupported if it was abandoned.
+  void check_usable() const;
+  // The memory that a saved tensor stands for. The replay must have reached its stage.
+  BufferPtr unpack(const Saved& saved);
+
+  // Notes a cell or call that a program may refer to.
+  void index(const CellPtr& cell);
+  void index(const CallPtr& call);
+  // The batch and the outputs, which the loop may hold during the next forward.
+  std::vector<Experience::Leftover> leftovers() const;
+  const Origin& origin() const { return origin_; }
+
+  std::shared_ptr<Experience> experience;
+  Storages storages;
+  Follower calls{&Route::calls};
+  Follower outline{&Route::outline};
+  std::optional<Replay> replay;
+  Activity activity;
+  Key mark = 0;
+  int segment = 0;
+  std::int64_t call_count = 0;
+  bool reads_history = false;  // some input has a gradient history from before the step
+  bool is_abandoned = false;
+
+ private:
+  void attach_all();
+  std::optional<Script> bind(const std::shared_ptr<const Program>& program) const;
+  bool may_reach_earlier_steps() const;
+  Bytes highest_level() const;
+
+  std::vector<std::weak_ptr<Pass>> passes_;
+  std::int64_t step_ = 0;
+  std::int64_t saved_count_ = 0;
+  Origin origin_;
+  Situation situation_;
+  Ending ending_;
+  bool is_recording_ = true;
+  bool has_gap_ = false;
+  std::vector<std::weak_ptr<Cell>> cells_;
+  std::vector<std::weak_ptr<Call>> calls_;
+};
+
+}  // namespace remate::tape
