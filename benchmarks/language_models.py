@@ -70,7 +70,7 @@ def make_model(case: Case) -> torch.nn.Module:
 
 def make_batches(case: Case, count: int, device: str) -> list[Batch]:
     """The first is the longest, which sets the peak. With changing lengths, no two are alike."""
-    longest = 32 if case.is_narrow else 256
+    longest = 64 if case.is_narrow else 256
     lengths = [longest] * count
     if case.is_changing:
         lengths[1:] = random.Random(0).sample(range(longest // 2, longest), count - 1)

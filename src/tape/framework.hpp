@@ -1,6 +1,7 @@
 // All that the tape knows of a framework. A front end implements these, and so do the tests.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <memory>
 #include <span>
@@ -59,10 +60,31 @@ using WatchPtr = std::shared_ptr<const Watch>;
 // Tells storages apart while they live. A dead one's may be given to a new one.
 using StorageId = const void*;
 
+// A number for each dimension. Allocating these would be a large part of recording a call.
+class Dimensions {
+ public:
+  Dimensions() = default;
+  explicit Dimensions(std::size_t count) : size_(count), many_(count > few ? count : 0) {}
+
+  std::size_t size() const { return size_; }
+  const std::int64_t* begin() const { return size_ > few ? many_.data() : few_.data(); }
+  const std::int64_t* end() const { return begin() + size_; }
+  std::int64_t operator[](std::size_t at) const { return begin()[at]; }
+  void set(std::size_t at, std::int64_t value) { (size_ > few ? many_[at] : few_[at]) = value; }
+  bool operator==(const Dimensions&) const = default;
+
+ private:
+  static constexpr std::size_t few = 5;
+
+  std::size_t size_ = 0;
+  std::array<std::int64_t, few> few_{};
+  std::vector<std::int64_t> many_;
+};
+
 // Where a tensor lies in its storage.
 struct Place {
-  std::vector<std::int64_t> shape;
-  std::vector<std::int64_t> strides;
+  Dimensions shape;
+  Dimensions strides;
   std::int64_t offset = 0;
   Key type = 0;  // of its elements, and its device
 

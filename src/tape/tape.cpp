@@ -104,7 +104,7 @@ void Tape::start_recording() {
   attach_all();
 }
 
-void Tape::save(Saved& saved, const Tensor& tensor, const PassPtr& owner, NodeNumber node) {
+void Tape::note_saved(Saved& saved, Bytes bytes, const PassPtr& owner, NodeNumber node) {
   saved.owner = owner;
   saved.slot = owner->saved.size();
   owner->saved.push_back(&saved);
@@ -112,10 +112,13 @@ void Tape::save(Saved& saved, const Tensor& tensor, const PassPtr& owner, NodeNu
   saved.number = saved_count_++;
   saved.node = node;
   ++activity.saved;
-  add_shape(outline, tensor);
+  outline.add_size(bytes);
   outline.add_key(node - origin_.node);
   outline.advance();
-  if (!is_recording_) return;
+}
+
+void Tape::save(Saved& saved, const Tensor& tensor, const PassPtr& owner, NodeNumber node) {
+  note_saved(saved, tensor.bytes, owner, node);
   saved.entry = storages.meet(tensor, owner);
   saved.entry->saved.push_back(&saved);
   storages.loosen(*saved.entry);

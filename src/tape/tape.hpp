@@ -49,6 +49,8 @@ class Tape : public std::enable_shared_from_this<Tape> {
   std::int64_t step() const { return step_; }
 
   void save(Saved& saved, const Tensor& tensor, const PassPtr& owner, NodeNumber node);
+  // While it is not recording. The saved tensor is attached if that changes.
+  void note_saved(Saved& saved, Bytes bytes, const PassPtr& owner, NodeNumber node);
   void attach(Saved& saved, const Tensor& tensor);
   // The tensor leaves the recorder's sight.
   void hand_over(const Tensor& tensor);

@@ -4,6 +4,7 @@
 #include <nanobind/nanobind.h>
 
 #include <algorithm>
+#include <optional>
 
 #include "tape/framework.hpp"
 
@@ -24,6 +25,7 @@ struct Torch {
   nb::object has_forward_gradients = native.attr("has_forward_gradients");
   nb::object top_hooks = native.attr("top_hooks");
   nb::object dispatch_mode_count = native.attr("dispatch_mode_count");
+  nb::object has_function_mode = native.attr("has_function_mode");
   nb::object no_function_modes = native.attr("no_function_modes");
   nb::object no_dispatch_modes = native.attr("no_dispatch_modes");
   nb::object no_autocast = native.attr("no_autocast");
@@ -56,6 +58,11 @@ inline bool is_tensor(nb::handle value) {
                             reinterpret_cast<PyTypeObject*>(torch().tensor_type.ptr()));
 }
 
+// Not of a subclass that could have behaviour of its own.
+inline bool is_usual(nb::handle tensor) {
+  return tensor.type().is(torch().tensor_type) || tensor.type().is(torch().parameter_type);
+}
+
 // Takes the result of a call of Python's C interface.
 inline nb::object checked(PyObject* result) {
   if (result == nullptr) throw nb::python_error();
@@ -80,6 +87,19 @@ class With {
 
  private:
   nb::object guard_;
+};
+
+// No function mode or subclass sees what is done to this tensor while it lives. Usually none would.
+class Plainly {
+ public:
+  explicit Plainly(nb::handle tensor) {
+    if (!is_usual(tensor) || is_true(torch().has_function_mode())) {
+      guard_.emplace(torch().no_function_modes);
+    }
+  }
+
+ private:
+  std::optional<With> guard_;
 };
 
 // No mode sees what happens while it lives.

@@ -53,6 +53,11 @@ TorchOp describe_op(nb::handle op) {
   return found;
 }
 
+Settings::Scope scope_of(const TorchOp& op, const Device& device) {
+  using enum Settings::Scope;
+  return op.is_elementwise ? elementwise : device.is_cpu ? cpu : all;
+}
+
 class TorchKernel : public tape::Kernel {
  public:
   struct Operand {
@@ -123,13 +128,13 @@ const TorchOp& TorchOp::of(nb::handle op) {
 }
 
 TorchInvocation::TorchInvocation(const TorchOp& op, nb::handle args, nb::handle kwargs,
-                                 nb::handle device, nb::handle pass)
+                                 const Device& device, nb::handle pass)
     : op_(&op),
       args_(args),
       kwargs_(kwargs),
-      device_(device),
+      device_(device.object),
       pass_(pass),
-      settings_(Settings::now(op.is_elementwise)) {
+      settings_(Settings::now(scope_of(op, device))) {
   static const auto* const unnamed = new TorchOp::Parameter;
   operation = &op;
   choices = settings_->key;

@@ -31,6 +31,12 @@ struct TorchOp : tape::Operation {
   bool may_have_effects = false;  // besides the writes in its schema
 };
 
+// The one that the model trains on.
+struct Device {
+  nb::object object;
+  bool is_cpu = nb::object(object.attr("type")).equal(nb::str("cpu"));
+};
+
 // One argument of a call.
 struct Argument {
   nb::object value;                    // if it has no tensor in it
@@ -41,7 +47,7 @@ struct Argument {
 class TorchInvocation : public tape::Invocation {
  public:
   // `pass` is the Python object that gets the generators' states.
-  TorchInvocation(const TorchOp& op, nb::handle args, nb::handle kwargs, nb::handle device,
+  TorchInvocation(const TorchOp& op, nb::handle args, nb::handle kwargs, const Device& device,
                   nb::handle pass);
 
   Bytes guess_output_bytes(Bytes input_bytes) override;

@@ -18,31 +18,14 @@ void for_each_value(const nb::object& table, const Visit& visit) {
   }
 }
 
-// Tries the quick way, which fails for a sparse tensor and is wrong for a subclass.
-template <typename Quick>
-bool try_on_usual(nb::handle tensor, const Quick& quick) {
-  if (!tensor.type().is(torch().tensor_type) && !tensor.type().is(torch().parameter_type)) {
-    return false;
-  }
-  try {
-    quick();
-    return true;
-  } catch (const nb::python_error& error) {
-    if (!error.matches(PyExc_RuntimeError)) throw;
-    return false;
-  }
-}
-
 Bytes bytes_of(nb::handle tensor) {
-  Bytes bytes = 0;
-  if (try_on_usual(tensor, [&] { bytes = nb::cast<Bytes>(tensor.attr("nbytes"_name)); }))
-    return bytes;
-  return nb::cast<Bytes>(torch().native.attr("bytes_of")(tensor));
+  const std::optional<Bytes> bytes = quick_bytes_of(tensor);
+  return bytes ? *bytes : nb::cast<Bytes>(torch().native.attr("bytes_of")(tensor));
 }
 
 void add_storages(nb::handle tensor, std::unordered_set<tape::StorageId>& ids) {
   const auto add = [&](nb::handle part) { ids.insert(part.attr("untyped_storage"_name)().ptr()); };
-  if (try_on_usual(tensor, [&] { add(tensor); })) return;
+  if (quick_bytes_of(tensor)) return add(tensor);
   for (const nb::handle part : torch().native.attr("dense_parts")(tensor)) add(part);
 }
 

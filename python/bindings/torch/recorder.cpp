@@ -43,7 +43,7 @@ class TorchRecorder {
         pass_object_(nb::borrow(pass)),
         layers_object_(nb::find(layers)),
         layers_(&layers),
-        device_(nb::borrow(device)),
+        device_{nb::borrow(device)},
         first_node_(latest_node() + 1) {}
 
   const nb::object& owner() {
@@ -84,21 +84,29 @@ class TorchRecorder {
   }
 
   nb::object pack(nb::handle tensor, bool checks_version) {
-    const std::optional<TorchTensor> seen = TorchTensor::if_plain(tensor);
     // A graph inside a custom Function has its backward there too, so it is not planned.
-    if (!seen || !is_true(torch().has_forward_gradients())) return tensor.attr("detach"_name)();
-    nb::object packed = nb::type<TorchSaved>()();
-    auto& saved = nb::cast<TorchSaved&>(packed);
+    if (!is_true(torch().has_forward_gradients())) return tensor.attr("detach"_name)();
+    std::optional<Bytes> bytes = tape_->is_recording() ? std::nullopt : quick_bytes_of(tensor);
+    const std::optional<TorchTensor> seen = bytes ? std::nullopt : TorchTensor::if_plain(tensor);
+    if (!bytes && !seen) return tensor.attr("detach"_name)();
+    nb::object packed = nb::inst_alloc(saved_type_);
+    auto& saved = *new (nb::inst_ptr<TorchSaved>(packed)) TorchSaved;
+    nb::inst_mark_ready(packed);
     saved.tape_object = tape_object_;
     saved.pass_object = owner();
     const tape::NodeNumber node = latest_node();
-    if (!tape_->is_recording()) core_.note_node(node);
+    if (seen && tape_->is_recording()) {
+      tape_->save(saved, *seen, core_.owner, node);
+      // Inside the model each write is seen, and a known path has had every check before.
+      const bool may_wait = !frame.is_none() && tape_->calls.is_on_a_route();
+      using enum TorchSaved::Check;
+      saved.follow(*seen, !checks_version ? never : may_wait ? when_needed : always);
+      return packed;
+    }
+    core_.note_node(node);
     const bool had_strayed = tape_->has_strayed();
-    tape_->save(saved, *seen, core_.owner, node);
-    // Inside the model each write is seen, and a known path has had every check before.
-    const bool may_wait = !frame.is_none() && tape_->calls.is_on_a_route();
-    using enum TorchSaved::Check;
-    saved.keep(*seen, !checks_version ? never : may_wait ? when_needed : always);
+    tape_->note_saved(saved, seen ? seen->bytes : bytes.value_or(0), core_.owner, node);
+    saved.keep(tensor);
     if (!had_strayed && tape_->has_strayed() && !on_stray.is_none()) on_stray();
     return packed;
   }
@@ -140,7 +148,8 @@ class TorchRecorder {
   tape::Recorder core_;
   nb::object tape_object_, pass_object_, layers_object_;
   const Layers* layers_;
-  nb::object device_;
+  nb::handle saved_type_ = nb::type<TorchSaved>();
+  Device device_;
   tape::NodeNumber first_node_;
   std::vector<Open> open_;
 };
@@ -152,7 +161,7 @@ TorchRecorder* current_recorder() {
 
 template <bool ChecksVersion>
 nb::object pack(nb::handle tensor) {
-  const With plainly(torch().no_function_modes);
+  const Plainly plainly(tensor);
   TorchRecorder* const recorder = current_recorder();
   return recorder != nullptr ? recorder->pack(tensor, ChecksVersion) : tensor.attr("detach"_name)();
 }

@@ -6,66 +6,79 @@
 
 namespace remate::python {
 
-void TorchSaved::keep(const TorchTensor& seen, Check check) {
-  const nb::object& tensor = seen.object;
+void TorchSaved::follow(const TorchTensor& seen, Check check) {
   place = seen.place;
-  if (!entry || entry->is_weight) {
-    // A node's own output would keep the node alive.
-    const bool may_be_output = !entry && seen.needs_gradient && !seen.is_parameter;
-    tensor_ = may_be_output ? tensor.attr("detach"_name)() : tensor;
-  }
+  if (entry->is_weight) tensor_ = seen.object;
   if (check == Check::never) return;
-  version_ = version_of(tensor);
-  if (tensor_) {
-    watch_ = watch_on(tensor_, version_);
-  } else if (check == Check::always || !entry->is_made) {
-    watch_ = probe_on(tensor, version_);
+  version_ = version_of(seen.object);
+  if (tensor_) return;
+  if (check == Check::always || !entry->is_made) {
+    watch_ = probe_on(seen.object, *version_);
   } else {
-    reference_ = weak_reference(base_of(tensor));
+    reference_ = weak_reference(base_of(seen.object));
   }
+}
+
+void TorchSaved::keep(nb::handle tensor) {
+  // A node's own output would keep the node alive.
+  const bool is_leaf = tensor.type().is(torch().parameter_type);
+  tensor_ = is_leaf ? nb::borrow(tensor) : tensor.attr("detach"_name)();
+  version_ = version_of(tensor);
 }
 
 void TorchSaved::arm() {
-  if (!reference_) return;
+  if (!reference_ || !version_) return;
   const nb::object tensor = referent_of(std::exchange(reference_, {}));
-  if (!tensor.is_none()) watch_ = probe_on(tensor, version_);
+  if (!tensor.is_none()) watch_ = probe_on(tensor, *version_);
 }
 
 void TorchSaved::give_up_tensor() {
-  const With plainly(torch().no_function_modes);
-  tape->attach(*this, TorchTensor(tensor_));
+  const Plainly plainly(tensor_);
+  const TorchTensor seen(tensor_);
+  place = seen.place;
+  tape->attach(*this, seen);
   if (entry->is_weight) return;
-  if (watch_) watch_ = probe_on(tensor_, version_);
+  if (version_) watch_ = probe_on(tensor_, *version_);
   tensor_.reset();
 }
 
+void TorchSaved::check_version() const {
+  if (tensor_ ? !version_ || version_of(tensor_) == *version_ : !watch_ || !watch_->has_changed()) {
+    return;
+  }
+  const nb::object shape = tensor_ ? tensor_.attr("shape") : tuple_of(place.shape);
+  const nb::object error = torch().native.attr("modified_in_place")(shape);
+  PyErr_SetObject(error.type().ptr(), error.ptr());
+  throw nb::python_error();
+}
+
+void TorchSaved::reach_stage() const {
+  if (!tape->replay) return;
+  tape::Replay& replay = *tape->replay;
+  const std::optional<std::size_t> stage = replay.stage_of(*this);
+  if (!stage || !replay.has_work_before(*stage)) return;
+  // A hook of the user's may read a saved tensor long before its node runs.
+  const nb::object running = torch().current_node();
+  if (running.is_none() ||
+      nb::cast<tape::NodeNumber>(running.attr("_sequence_nr"_name)()) > replay.node_of(*stage)) {
+    return;
+  }
+  const Repeating repeating;
+  replay.reach(*stage);
+}
+
 nb::object TorchSaved::unpack() {
-  const With plainly(torch().no_function_modes);
+  const Plainly plainly(tensor_ ? tensor_ : element_type(place.type).prototype);
   if (stand_in) return as_torch(stand_in).tensor_at(place);
-  if (watch_ && watch_->has_changed()) {
-    const nb::object error = torch().native.attr("modified_in_place")(tuple_of(place.shape));
-    PyErr_SetObject(error.type().ptr(), error.ptr());
-    throw nb::python_error();
-  }
+  check_version();
   tape->check_usable();
-  const auto stage = tape->replay ? tape->replay->stage_of(*this) : std::nullopt;
-  if (stage && tape->replay->has_work_before(*stage)) {
-    // A hook of the user's may read a saved tensor long before its node runs.
-    const nb::object running = torch().current_node();
-    if (!running.is_none() && nb::cast<tape::NodeNumber>(running.attr("_sequence_nr"_name)()) <=
-                                  tape->replay->node_of(*stage)) {
-      const Repeating repeating;
-      tape->replay->reach(*stage);
-    }
-  }
+  reach_stage();
   if (tensor_) return tensor_;
   std::optional<Repeating> repeating;
   if (!entry->cell->buffer) repeating.emplace();
   const tape::BufferPtr buffer = tape->unpack(*this);
   std::optional<With> unobserved;
-  if (nb::cast<int>(torch().dispatch_mode_count()) > 0) {
-    unobserved.emplace(torch().no_dispatch_modes);
-  }
+  if (nb::cast<int>(torch().dispatch_mode_count()) > 0) unobserved.emplace(torch().no_dispatch_modes);
   return as_torch(buffer).tensor_at(place);
 }
 

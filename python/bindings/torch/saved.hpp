@@ -19,7 +19,9 @@ class TorchSaved : public tape::Saved {
   // Autograd checks no versions under hooks, so this does.
   enum class Check : std::uint8_t { never, when_needed, always };
 
-  void keep(const TorchTensor& seen, Check check);
+  // While the tape records, and while it does not.
+  void follow(const TorchTensor& seen, Check check);
+  void keep(nb::handle tensor);
   void arm() override;
   void give_up_tensor() override;
   nb::object unpack();
@@ -29,9 +31,12 @@ class TorchSaved : public tape::Saved {
   tape::Place place;
 
  private:
+  void check_version() const;
+  void reach_stage() const;
+
   nb::object tensor_;     // a weight, or any tensor while the tape is not recording
   nb::object reference_;  // weak, to a tensor that has no watch yet
-  std::int64_t version_ = 0;
+  std::optional<std::int64_t> version_;
   tape::WatchPtr watch_;
 };
 

@@ -1,5 +1,7 @@
 #include "settings.hpp"
 
+#include <nanobind/stl/array.h>
+
 #include <array>
 #include <utility>
 
@@ -15,9 +17,9 @@ struct Accessors {
   }
 
   std::vector<nb::object> getters, setters;
-  std::size_t elementwise_count =
-      nb::cast<std::size_t>(torch().native.attr("ELEMENTWISE_SETTINGS"));
-  std::array<std::shared_ptr<const Settings>, 2> latest;
+  using Counts = std::array<std::size_t, 3>;
+  Counts counts = nb::cast<Counts>(torch().native.attr("SETTING_COUNTS"));
+  std::array<std::shared_ptr<const Settings>, 3> latest;
 };
 
 Accessors& accessors() {
@@ -33,10 +35,11 @@ thread_local Repeating* innermost = nullptr;
 
 }  // namespace
 
-std::shared_ptr<const Settings> Settings::now(bool is_elementwise) {
+std::shared_ptr<const Settings> Settings::now(Scope scope) {
   Accessors& all = accessors();
-  const std::size_t count = is_elementwise ? all.elementwise_count : all.getters.size();
-  std::shared_ptr<const Settings> latest = all.latest[is_elementwise];
+  const auto which = static_cast<std::size_t>(scope);
+  const std::size_t count = all.counts[which];
+  std::shared_ptr<const Settings> latest = all.latest[which];
   std::size_t same = 0;
   while (latest && same < count && is_same(latest->values[same], all.getters[same]())) ++same;
   if (same == count) return latest;
@@ -45,7 +48,7 @@ std::shared_ptr<const Settings> Settings::now(bool is_elementwise) {
     read.values.push_back(all.getters[at]());
     read.key = tape::mix(read.key, tape::key_of(nb::repr(read.values.back()).c_str()));
   }
-  return all.latest[is_elementwise] = std::make_shared<const Settings>(std::move(read));
+  return all.latest[which] = std::make_shared<const Settings>(std::move(read));
 }
 
 Repeating::Repeating() : outer_(std::exchange(innermost, this)) {}

@@ -6,8 +6,10 @@
 namespace remate::python {
 
 struct Settings {
-  // An elementwise op reads only the first few, which saves most of the time.
-  static std::shared_ptr<const Settings> now(bool is_elementwise);
+  // Reading them all for each op would be slow.
+  enum class Scope : std::uint8_t { elementwise, cpu, all };
+
+  static std::shared_ptr<const Settings> now(Scope scope);
 
   std::vector<nb::object> values;
   tape::Key key = 0;

@@ -102,7 +102,6 @@ void lend_stand_ins(const std::vector<TorchSaved*>& all, const std::vector<Torch
 
 void bind_saved(nb::module_& module) {
   nb::class_<TorchSaved>(module, "Saved")
-      .def(nb::init<>())
       .def_prop_ro("tape", [](const TorchSaved& self) { return self.tape_object; })
       .def_prop_ro("node", [](const TorchSaved& self) { return self.node; })
       .def_prop_ro("cell", [](const TorchSaved& self) { return self.entry->cell->number; })

@@ -13,11 +13,12 @@ std::deque<ElementType>& element_types() {
   return *types;
 }
 
-void read_numbers(nb::handle tuple, std::vector<std::int64_t>& numbers) {
-  numbers.resize(PyTuple_GET_SIZE(tuple.ptr()));
+tape::Dimensions dimensions_in(const nb::object& tuple) {
+  tape::Dimensions numbers(PyTuple_GET_SIZE(tuple.ptr()));
   for (std::size_t at = 0; at < numbers.size(); ++at) {
-    numbers[at] = nb::cast<std::int64_t>(nb::handle(PyTuple_GET_ITEM(tuple.ptr(), at)));
+    numbers.set(at, nb::cast<std::int64_t>(nb::handle(PyTuple_GET_ITEM(tuple.ptr(), at))));
   }
+  return numbers;
 }
 
 const ElementType& add_element_type(ElementType type) {
@@ -89,8 +90,8 @@ TorchTensor::TorchTensor(nb::handle tensor)
     : object(nb::borrow(tensor)), storage_(tensor.attr("untyped_storage"_name)()) {
   const ElementType& type = element_type_of(tensor);
   storage = storage_.ptr();
-  read_numbers(nb::object(tensor.attr("shape"_name)), place.shape);
-  read_numbers(tensor.attr("stride"_name)(), place.strides);
+  place.shape = dimensions_in(tensor.attr("shape"_name));
+  place.strides = dimensions_in(tensor.attr("stride"_name)());
   place.offset = nb::cast<std::int64_t>(tensor.attr("storage_offset"_name)());
   place.type = type.key;
   bytes = type.size;
@@ -102,9 +103,7 @@ TorchTensor::TorchTensor(nb::handle tensor)
 }
 
 std::optional<TorchTensor> TorchTensor::if_plain(nb::handle tensor) {
-  const nb::handle type = tensor.type();
-  const bool is_usual = type.is(torch().tensor_type) || type.is(torch().parameter_type);
-  if (!is_usual && !is_true(torch().native.attr("is_plain")(tensor))) return std::nullopt;
+  if (!is_usual(tensor) && !is_true(torch().native.attr("is_plain")(tensor))) return std::nullopt;
   try {
     TorchTensor found(tensor);
     if (element_type(found.place.type).is_plain) return found;
@@ -177,8 +176,8 @@ nb::object TorchBuffer::tensor_at(const tape::Place& place) const {
   return type.is_negative ? torch().native.attr("negative_view")(tensor) : tensor;
 }
 
-nb::object tuple_of(std::span<const std::int64_t> numbers) {
-  nb::object tuple = checked(PyTuple_New(std::ssize(numbers)));
+nb::object tuple_of(const tape::Dimensions& numbers) {
+  nb::object tuple = checked(PyTuple_New(numbers.size()));
   for (std::size_t at = 0; at < numbers.size(); ++at) {
     PyTuple_SET_ITEM(tuple.ptr(), at, checked(PyLong_FromLongLong(numbers[at])).release().ptr());
   }
@@ -191,6 +190,15 @@ nb::object filled_like(const tape::Place& place, std::optional<int> filler) {
           .prototype.attr("new_empty_strided"_name)(tuple_of(place.shape), tuple_of(place.strides));
   if (filler) tensor.attr("fill_"_name)(*filler);
   return tensor;
+}
+
+std::optional<Bytes> quick_bytes_of(nb::handle tensor) {
+  try {
+    if (is_usual(tensor)) return nb::cast<Bytes>(tensor.attr("nbytes"_name));
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_RuntimeError)) throw;
+  }
+  return std::nullopt;
 }
 
 nb::object base_of(nb::handle tensor) {

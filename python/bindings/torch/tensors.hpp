@@ -71,9 +71,11 @@ inline const TorchBuffer& as_torch(const tape::BufferPtr& buffer) {
   return static_cast<const TorchBuffer&>(*buffer);
 }
 
-nb::object tuple_of(std::span<const std::int64_t> numbers);
+nb::object tuple_of(const tape::Dimensions& numbers);
 // A new tensor with this shape, strides and type.
 nb::object filled_like(const tape::Place& place, std::optional<int> filler);
+// Nothing for a sparse tensor or a subclass.
+std::optional<Bytes> quick_bytes_of(nb::handle tensor);
 // The tensor whose version a view shares.
 nb::object base_of(nb::handle tensor);
 std::int64_t version_of(nb::handle tensor);

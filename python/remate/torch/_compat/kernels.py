@@ -8,11 +8,8 @@ import torch
 
 from remate.torch._compat import interfaces_of_this_release
 
-_FLAGS = (
-    *("mkldnn_enabled", "mkldnn_deterministic", "nnpack_enabled"),
-    *("cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic"),
-)
-_PRECISIONS = [(backend, op) for backend in ("cuda", "mkldnn") for op in ("matmul", "conv", "rnn")]
+Accessors = tuple[Callable[[], Any], Callable[[Any], Any]]
+"""A setting's getter and setter."""
 
 
 def _set_deterministic(mode: bool) -> None:
@@ -20,26 +17,31 @@ def _set_deterministic(mode: bool) -> None:
     torch._C._set_deterministic_algorithms(mode, warn_only=warn_only)
 
 
+def _of_libraries(flags: list[str], backend: str) -> list[Accessors]:
+    precision = torch._C._get_fp32_precision_getter, torch._C._set_fp32_precision_setter
+    return [
+        *((getattr(torch._C, f"_get_{name}"), getattr(torch._C, f"_set_{name}")) for name in flags),
+        *(
+            (functools.partial(precision[0], backend, op), functools.partial(precision[1], backend, op))
+            for op in ("matmul", "conv", "rnn")
+        ),
+    ]
+
+
 with interfaces_of_this_release():
-    ACCESSORS: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
+    _ELEMENTWISE: list[Accessors] = [
         # An LSTM's kernel makes what backward needs only if gradients are on.
         (torch.is_grad_enabled, torch._C._set_grad_enabled),
         (torch.get_default_dtype, torch.set_default_dtype),
         (torch.get_num_threads, torch.set_num_threads),
         (torch._C._get_deterministic_algorithms, _set_deterministic),
-        *((getattr(torch._C, f"_get_{n}"), getattr(torch._C, f"_set_{n}")) for n in _FLAGS),
-        *(
-            (
-                functools.partial(torch._C._get_fp32_precision_getter, *key),
-                functools.partial(torch._C._set_fp32_precision_setter, *key),
-            )
-            for key in _PRECISIONS
-        ),
     ]
+    _CPU = _of_libraries(["mkldnn_enabled", "mkldnn_deterministic", "nnpack_enabled"], "mkldnn")
+    _CUDA = _of_libraries(["cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic"], "cuda")
 
-
-ELEMENTWISE_COUNT = 4
-"""No library's flag bears on an elementwise op, so it depends on only the first few."""
+ACCESSORS = [*_ELEMENTWISE, *_CPU, *_CUDA]
+COUNTS = len(_ELEMENTWISE), len(_ELEMENTWISE) + len(_CPU), len(ACCESSORS)
+"""How many of them bear on an elementwise op, on any op on the CPU, and on any op at all."""
 
 
 def settings() -> tuple[Any, ...]:

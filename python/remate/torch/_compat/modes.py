@@ -84,6 +84,7 @@ def pop_on_return(kwargs: dict[str, Any]) -> object:
 
 
 without_function_modes = torch._C.DisableTorchFunction
+has_function_mode = torch._C._is_torch_function_mode_enabled
 without_dispatch_modes = torch._C._DisableTorchDispatch
 top_saved_hooks: Callable[[bool], Any] = _autograd._top_saved_tensors_default_hooks
 

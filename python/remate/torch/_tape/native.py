@@ -23,7 +23,7 @@ __all__ = ["Layout", "bytes_of", "dense_parts", "digest_of", "effects_of", "gues
 __all__ += ["is_decision", "is_plain", "measure", "modified_in_place", "time_again"]
 
 Tensor, Parameter = torch.Tensor, torch.nn.Parameter
-SETTINGS, ELEMENTWISE_SETTINGS = kernels.ACCESSORS, kernels.ELEMENTWISE_COUNT
+SETTINGS, SETTING_COUNTS = kernels.ACCESSORS, kernels.COUNTS
 negative_view, version_probe = private.negative_view, private.version_probe
 use_count, current_node = private.storage_use_count, private.current_node
 next_node_number, has_forward_gradients = (
@@ -32,7 +32,7 @@ next_node_number, has_forward_gradients = (
 )
 top_hooks, dispatch_mode_count = modes.top_saved_hooks, modes.DISPATCH_MODES.size
 no_function_modes, no_dispatch_modes = modes.without_function_modes, modes.without_dispatch_modes
-no_autocast = private.without_autocast
+no_autocast, has_function_mode = private.without_autocast, modes.has_function_mode
 
 
 class _Thread(threading.local):
