@@ -500,6 +500,9 @@ class FunctionUse:
     def peak_bytes(self) -> int: ...
 
     @property
+    def scratch_bytes(self) -> int: ...
+
+    @property
     def made_bytes(self) -> int: ...
 
 class Pass:

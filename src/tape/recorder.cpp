@@ -136,7 +136,11 @@ void Recorder::follow(const Invocation& invocation, const Inputs& inputs) {
 CallPtr Recorder::new_call(const Invocation& invocation, const Inputs& inputs) {
   const Operation& operation = *invocation.operation;
   const auto is_pinned = [](const EntryPtr& entry) { return !entry->cell->producer; };
-  if (!operation.is_trusted || experience_->untrusted_operations.contains(operation.key) ||
+  // To repeat what a custom function makes of its scratch buffer, that buffer would have to stay.
+  const auto is_scratch = [&](const EntryPtr& entry) {
+    return entry->function && entry->function == invocation.in_function && is_pinned(entry);
+  };
+  if (std::ranges::any_of(inputs.read, is_scratch) || !operation.is_trusted || experience_->untrusted_operations.contains(operation.key) ||
       invocation.has_own_random_state || !invocation.is_plain ||
       std::ranges::any_of(inputs.read, &Entry::is_changing) ||
       std::ranges::any_of(inputs.written, is_pinned)) {
@@ -279,6 +283,7 @@ void Recorder::record(Invocation& invocation) {
   for (std::size_t at = 0; at < results.tensors.size(); ++at) {
     if (storages_->find(results.tensors[at]->storage)) continue;
     outputs.push_back(storages_->add(*results.tensors[at], owner, mix(tape_->mark, at)));
+    outputs.back()->function = invocation.in_function;
     positions.push_back(at);
     tape_->calls.add_size(outputs.back()->cell->bytes);
   }
@@ -328,6 +333,7 @@ void Recorder::note_level(const Invocation& invocation, Bytes level_before, cons
       owner->functions.try_emplace(*invocation.in_function, FunctionUse{level_before})
           .first->second;
   use.peak_bytes = std::max(use.peak_bytes, level + cost.workspace - use.level_before);
+  if (invocation.operation->only_allocates) use.scratch_bytes += level - level_before;
   use.made_bytes += std::max<Bytes>(0, level - level_before);
 }
 

@@ -47,6 +47,7 @@ struct Entry {
   CellPtr cell;
   bool is_made = false;  // on the tape, by `maker`
   std::weak_ptr<Pass> maker;
+  std::optional<NodeNumber> function;  // the custom autograd function that made it
   std::vector<Saved*> saved;
   // Only the views of a batch count, since it may be cut from a much larger tensor.
   bool counts_parts = false;

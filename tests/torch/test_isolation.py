@@ -74,6 +74,7 @@ def test_nothing_is_on_between_steps():
 def test_a_copy_of_a_prepared_model_computes_with_its_own_weights(backend):
     model, x, _ = perceptron()
     limit_memory(model, "60%", backend=backend, verbose=0)
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
     accelerator = accelerate.Accelerator(mixed_precision="bf16", cpu=True)
     try:
         average = copy.deepcopy(accelerator.prepare(model))

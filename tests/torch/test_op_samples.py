@@ -20,6 +20,7 @@ SOURCES = torch_samples.sources()
 TRIES_ALL = os.environ.get("REMATE_TEST_SAMPLES") == "all"
 NAMES = sorted(SOURCES) if TRIES_ALL else random.Random(0).sample(sorted(SOURCES), 24)
 CALLS_IN_A_MODEL = 32 if TRIES_ALL else 6
+DECISIONS = {"argsort", "argmax", "argmin", "multinomial", "nonzero", "argwhere"}
 
 
 def trainable_groups(calls):
@@ -54,4 +55,6 @@ def test_samples_train_to_the_same_bytes(name):
     for (model, plain), entry_point in itertools.product(models, ENTRY_POINTS):
         run = Run(model, entry_point)
         assert not run.differences_from(plain), entry_point
-        assert was_recomputed(run.planned.plan) or not model.scale.numel(), entry_point
+        # Indices are chosen once, and an empty result has nothing to make again.
+        has_no_repeat = name in DECISIONS or not model.scale.numel()
+        assert was_recomputed(run.planned.plan) or has_no_repeat, entry_point

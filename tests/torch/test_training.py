@@ -132,7 +132,12 @@ class Checkpointed(nn.Module):
 
 @pytest.mark.filterwarnings("ignore:Remate could not measure CheckpointFunction")
 def test_the_models_own_checkpoints_are_replaced(interface):
-    check(interface, perceptron(Checkpointed(True), Checkpointed(False)), "60%")
+    check(interface, perceptron(Checkpointed(False), Checkpointed(False)), "60%")
+
+
+@pytest.mark.filterwarnings("ignore:Remate could not measure")
+def test_a_reentrant_checkpoint_runs_as_written(interface):
+    check(interface, perceptron(Checkpointed(True), Checkpointed(False)), "min")
 
 
 def test_autocast(interface):

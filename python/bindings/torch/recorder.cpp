@@ -3,6 +3,7 @@
 #include <nanobind/stl/string.h>
 
 #include "calls.hpp"
+#include "runtime/heap.hpp"
 #include "saved.hpp"
 
 namespace remate::python {
@@ -31,6 +32,15 @@ bool is_running(nb::handle frame) {
 
 tape::NodeNumber latest_node() {
   return nb::cast<tape::NodeNumber>(torch().next_node_number()) - 1;
+}
+
+// The tape's own small blocks split the holes that tensors leave, so the heap can grow by all that a
+// pass makes. That must be stopped before there is a plan.
+void watch_heap(Bytes made_bytes) {
+  static Bytes next_check = 32 << 20;
+  if (made_bytes < next_check) return;
+  next_check = made_bytes + made_bytes / 4;
+  fit_heap_to(made_bytes / 2);
 }
 
 class TorchRecorder {
@@ -72,6 +82,7 @@ class TorchRecorder {
     }
     TorchInvocation invocation(op, args, kwargs, device_, pass_object_);
     core_.record(invocation);
+    if (device_.is_cpu) watch_heap(tape_->activity.made_bytes);
     return invocation.result;
   }
 

@@ -127,6 +127,7 @@ void bind_saved(nb::module_& module) {
 void bind_pass(nb::module_& module) {
   nb::class_<tape::FunctionUse>(module, "FunctionUse")
       .def_ro("peak_bytes", &tape::FunctionUse::peak_bytes)
+      .def_ro("scratch_bytes", &tape::FunctionUse::scratch_bytes)
       .def_ro("made_bytes", &tape::FunctionUse::made_bytes);
   nb::class_<BoundPass>(module, "Pass")
       .def(

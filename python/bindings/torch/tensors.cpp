@@ -90,7 +90,8 @@ TorchTensor::TorchTensor(nb::handle tensor)
     : object(nb::borrow(tensor)), storage_(tensor.attr("untyped_storage"_name)()) {
   const ElementType& type = element_type_of(tensor);
   storage = storage_.ptr();
-  place.shape = dimensions_in(tensor.attr("shape"_name));
+  // A lazy parameter hides its shape, but not its size.
+  place.shape = dimensions_in(is_usual(tensor) ? tensor.attr("shape"_name) : tensor.attr("size")());
   place.strides = dimensions_in(tensor.attr("stride"_name)());
   place.offset = nb::cast<std::int64_t>(tensor.attr("storage_offset"_name)());
   place.type = type.key;

@@ -1,6 +1,7 @@
 """Keeps the user's own training loop within a budget."""
 
 import functools
+import gc
 import weakref
 from typing import Any
 
@@ -87,6 +88,7 @@ class _Enforcer:
             return self._compiled(plain, args, kwargs)
         except NotOneGraphError as error:
             note = error.note()
+        gc.collect()  # Dynamo's errors are in cycles that would keep the caller's frames
         self._is_traceable = False
         try:
             outputs = plain(*args, **kwargs)

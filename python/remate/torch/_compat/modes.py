@@ -21,6 +21,7 @@ with interfaces_of_this_release():
     import torch._dynamo
     from torch._C import _autograd
     from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
+    from torch._dynamo import trace_rules
     from torch._dynamo.eval_frame import OptimizedModule
     from torch._higher_order_ops import utils as hop_utils
     from torch.utils._device import DeviceContext
@@ -148,6 +149,13 @@ def never_compile(function: Callable[..., Any], *, inside: bool = True) -> None:
     """Dynamo may inline it, but starts no graph in it or, with `inside`, in what it calls."""
     below = _FrameAction.SKIP if inside else _FrameAction.DEFAULT
     set_code_exec_strategy(function.__code__, _FrameExecStrategy(_FrameAction.SKIP, below))
+
+
+@functools.cache
+def let_export_pass_hooks() -> None:
+    """Under any global hook, Dynamo must inline strict export's own wrapper, and would refuse to."""
+    trace_rules.MOD_INLINELIST.add("torch._dynamo.functional_export")
+    trace_rules.get_mod_inlinelist.cache_clear()
 
 
 break_graph = torch._dynamo.graph_break

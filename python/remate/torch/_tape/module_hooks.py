@@ -42,6 +42,7 @@ _lock = threading.RLock()
 def _update_hooks() -> None:
     with _lock:
         if (_limits or _direct_calls) and not _handles:
+            modes.let_export_pass_hooks()
             _handles.append(register_module_forward_hook(_leave, always_call=True))
             _handles.append(register_module_forward_pre_hook(_enter))
         while _handles and not (_limits or _direct_calls):

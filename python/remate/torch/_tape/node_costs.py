@@ -64,8 +64,11 @@ def assume(task: Task) -> Cost:
     ]
     workspace = task.input_bytes + task.output_bytes
     # A backward that works in pieces makes its forward's temporaries again, and their gradients.
+    # It works in place in a buffer that forward did.
     peak = max((use.peak_bytes for use in task.forward), default=0)
-    workspace += 2 * max(0, peak - sum(layout.bytes for layout in given if layout))
+    temporaries = max(0, peak - sum(layout.bytes for layout in given if layout))
+    scratch = sum(use.scratch_bytes for use in task.forward)
+    workspace += temporaries + max(0, temporaries - scratch)
     if name == REENTRANT:
         workspace += sum(use.made_bytes for use in task.forward)
     return Cost(0, task.output_bytes + workspace, workspace, gradients, is_assumed=True)
