@@ -97,6 +97,7 @@ bench: everything .venv/.extra-bench
 gpu: .venv/.package .venv/.extra-torch .venv/.extra-dev .venv/.extra-bench
 	REMATE_TEST_DEVICE=cuda $(PYTEST) tests/torch
 	$(BIN)/python benchmarks/peers.py torch --device cuda
+	$(BIN)/python benchmarks/language_models.py --device cuda
 
 lint: setup
 	@$(MAKE) $(SIDE_BY_SIDE) lint-libtorch lint-cpp lint-python

@@ -51,7 +51,7 @@ class Case:
 
 
 def make_model(case: Case) -> torch.nn.Module:
-    layers, width = (24, 32) if case.is_narrow else (6, 256)
+    layers, width = {"narrow": (24, 32), "wide": (6, 896)}.get(case.model, (6, 256))
     sizes = {"vocab_size": VOCABULARY, "hidden_size": width, "num_attention_heads": 4}
     sizes |= {"num_hidden_layers": layers, "use_cache": False}
     gated = {"intermediate_size": 11 * width // 4, "num_key_value_heads": 2}
@@ -60,6 +60,7 @@ def make_model(case: Case) -> torch.nn.Module:
         "Llama": ("llama", "CausalLM", gated),
         "Qwen2": ("qwen2", "CausalLM", gated),
         "narrow": ("qwen2", "CausalLM", gated),
+        "wide": ("qwen2", "CausalLM", gated),
         "BERT": ("bert", "MaskedLM", {"intermediate_size": 4 * width}),
         "T5": ("t5", "Seq2SeqLM", {"d_ff": 4 * width, **t5}),
     }[case.model]
@@ -175,6 +176,7 @@ def main() -> int:
     transformers.logging.set_verbosity_error()
     choices = itertools.product(("Llama", "Qwen2", "BERT", "T5"), *[(False, True)] * 3)
     cases = [Case("narrow"), *itertools.starmap(Case, choices)]
+    cases += [Case("wide", has_lora=True, is_changing=each) for each in (False, True)]
     columns = ["model", "plain ms", "flag's peak", "flag", "Remate there", "printed"]
     columns += ["ample budget", "its peak", "missed"]
     print("|", " | ".join(columns), "|\n" + "|---" * len(columns) + "|")

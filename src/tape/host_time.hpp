@@ -13,12 +13,15 @@ namespace remate::tape {
 // How often each thing happened in a forward pass.
 struct Activity {
   // Of the user's code and of autograd, with or without Remate.
-  double plain_ticks() const { return 2.0 * calls + 2.0 * views + 3.0 * modules; }
-  double recording_ticks() const { return 7.0 * calls + 4.0 * views + following_ticks(); }
+  double plain_ticks() const { return 2.0 * calls + 2.0 * views + 3.0 * modules + 8.0 * large_calls; }
+  double recording_ticks() const {
+    return 20.0 * calls + 10.0 * views + 5.0 * modules + 9.0 * saved + 55.0 * large_calls;
+  }
   // When only the outline is followed.
-  double following_ticks() const { return 3.0 * modules + 3.0 * saved; }
+  double following_ticks() const { return 8.0 * modules + 6.5 * saved + 12.0 * large_calls; }
 
   std::int64_t calls = 0;
+  std::int64_t large_calls = 0;  // they push the host's code out of the processor's cache
   std::int64_t views = 0;
   std::int64_t modules = 0;
   std::int64_t saved = 0;
@@ -26,7 +29,7 @@ struct Activity {
   Bytes made_bytes = 0;
 };
 
-inline constexpr double repeat_ticks = 2;
-inline constexpr double node_ticks = 1;
+inline constexpr Bytes large_call_bytes = 256 << 10;
+inline constexpr double repeat_ticks = 9;
 
 }  // namespace remate::tape

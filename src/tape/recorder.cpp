@@ -140,7 +140,8 @@ CallPtr Recorder::new_call(const Invocation& invocation, const Inputs& inputs) {
   const auto is_scratch = [&](const EntryPtr& entry) {
     return entry->function && entry->function == invocation.in_function && is_pinned(entry);
   };
-  if (std::ranges::any_of(inputs.read, is_scratch) || !operation.is_trusted || experience_->untrusted_operations.contains(operation.key) ||
+  if (std::ranges::any_of(inputs.read, is_scratch) || !operation.is_trusted ||
+      experience_->untrusted_operations.contains(operation.key) ||
       invocation.has_own_random_state || !invocation.is_plain ||
       std::ranges::any_of(inputs.read, &Entry::is_changing) ||
       std::ranges::any_of(inputs.written, is_pinned)) {
@@ -323,6 +324,7 @@ void Recorder::count(Invocation& invocation) {
 
 void Recorder::note_level(const Invocation& invocation, Bytes level_before, const Cost& cost) {
   ++tape_->activity.calls;
+  tape_->activity.large_calls += input_bytes_of(invocation) >= large_call_bytes;
   tape_->activity.kernel_seconds += cost.seconds;
   const Bytes level = storages_->level();
   tape_->activity.made_bytes += std::max<Bytes>(0, level - level_before);

@@ -144,7 +144,7 @@ Graph StepGraph::build(Bytes cut_workspace, Bytes start_workspace) const {
                       .phase = phase,
                       .inputs = ids_of(cells_of(stage)),
                       .effect = effect,
-                      .seconds = stage.seconds + frame_.tick * node_ticks,
+                      .seconds = stage.seconds,
                       .workspace = stage.workspace};
     for (const std::size_t at : stage.gradients) record.inputs.push_back(gradient_ids.at(at));
     for (const std::size_t at : stage.made) {

@@ -80,7 +80,7 @@ def _random_states():
 
 
 class Run:
-    """Trains a copy of a model, plainly or through an entry point, and keeps all that it changed."""
+    """Trains a copy of a model, plainly or through an entry point, and keeps what it changed."""
 
     def __init__(self, model, entry_point=None, **options):
         self._model = _copy_of(model)

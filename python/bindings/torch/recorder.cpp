@@ -34,8 +34,8 @@ tape::NodeNumber latest_node() {
   return nb::cast<tape::NodeNumber>(torch().next_node_number()) - 1;
 }
 
-// The tape's own small blocks split the holes that tensors leave, so the heap can grow by all that a
-// pass makes. That must be stopped before there is a plan.
+// The tape's own small blocks split the holes that tensors leave, so the heap can grow by all that
+// a pass makes. That must be stopped before there is a plan.
 void watch_heap(Bytes made_bytes) {
   static Bytes next_check = 32 << 20;
   if (made_bytes < next_check) return;

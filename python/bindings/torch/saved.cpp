@@ -78,7 +78,8 @@ nb::object TorchSaved::unpack() {
   if (!entry->cell->buffer) repeating.emplace();
   const tape::BufferPtr buffer = tape->unpack(*this);
   std::optional<With> unobserved;
-  if (nb::cast<int>(torch().dispatch_mode_count()) > 0) unobserved.emplace(torch().no_dispatch_modes);
+  if (nb::cast<int>(torch().dispatch_mode_count()) > 0)
+    unobserved.emplace(torch().no_dispatch_modes);
   return as_torch(buffer).tensor_at(place);
 }
 

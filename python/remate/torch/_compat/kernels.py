@@ -22,7 +22,10 @@ def _of_libraries(flags: list[str], backend: str) -> list[Accessors]:
     return [
         *((getattr(torch._C, f"_get_{name}"), getattr(torch._C, f"_set_{name}")) for name in flags),
         *(
-            (functools.partial(precision[0], backend, op), functools.partial(precision[1], backend, op))
+            (
+                functools.partial(precision[0], backend, op),
+                functools.partial(precision[1], backend, op),
+            )
             for op in ("matmul", "conv", "rnn")
         ),
     ]

@@ -30,7 +30,7 @@ with interfaces_of_this_release():
         getattr(torch._C._TorchDispatchModeKey, name) for name in ("FAKE", "PROXY", "FUNCTIONAL")
     ]
 
-Hooks = tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]]
+Hooks = tuple[Callable[[Any], Any], Callable[[Any], Any]]
 
 
 @dataclass(frozen=True)
@@ -153,8 +153,8 @@ def never_compile(function: Callable[..., Any], *, inside: bool = True) -> None:
 
 @functools.cache
 def let_export_pass_hooks() -> None:
-    """Under any global hook, Dynamo must inline strict export's own wrapper, and would refuse to."""
-    trace_rules.MOD_INLINELIST.add("torch._dynamo.functional_export")
+    """Under any global hook, Dynamo must inline strict export's wrapper, and would refuse to."""
+    trace_rules.MOD_INLINELIST.add("torch._dynamo.functional_export")  # type: ignore[attr-defined]
     trace_rules.get_mod_inlinelist.cache_clear()
 
 

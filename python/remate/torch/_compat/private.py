@@ -121,7 +121,7 @@ def typed_arguments(op: Any) -> list[tuple[str, str, bool]]:
 
 def bare_function(op: Any) -> Callable[..., Any]:
     """The same call, without a Python frame around it."""
-    return op._op if type(op) is torch._ops.OpOverload else op  # type: ignore[no-any-return]
+    return op._op if type(op) is torch._ops.OpOverload else op
 
 
 def named_arguments(op: Any, args: Any, kwargs: Any) -> Iterator[tuple[str, Any, bool]]:
@@ -141,6 +141,11 @@ def current_backward_number() -> int | None:
 
 def number_of(node: Any) -> int:
     return int(node._sequence_nr())
+
+
+def attach(node: Any, value: object) -> None:
+    """The node keeps it alive."""
+    node.metadata.setdefault("remate", []).append(value)
 
 
 def runs_foreign_code(node: Any) -> bool:
@@ -205,7 +210,7 @@ def has_running_state(module: torch.nn.Module) -> bool:
 def add_own_hook(tensor: torch.Tensor, hook: Any) -> RemovableHandle:
     """`torch.save` leaves it out without a warning, and `has_gradient_hooks` ignores it."""
     hook.__torch_unserializable__ = hook.is_remates = True
-    return tensor.register_hook(hook)  # type: ignore[no-any-return,no-untyped-call]
+    return tensor.register_hook(hook)  # type: ignore[no-any-return]
 
 
 def has_hook(tensor: torch.Tensor, handle: RemovableHandle) -> bool:

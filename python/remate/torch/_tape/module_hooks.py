@@ -54,7 +54,7 @@ def limit_of(model: nn.Module) -> Limited | None:
 
 
 def add(model: nn.Module, limited: Limited) -> None:
-    _limits[weakref.ref(model, _limits.pop)] = limited  # type: ignore[arg-type]
+    _limits[weakref.ref(model, _limits.pop)] = limited
     _limited_ids[id(model)] = weakref.ref(model, functools.partial(_limited_ids.pop, id(model)))
     _update_hooks()
 

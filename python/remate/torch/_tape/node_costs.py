@@ -13,11 +13,12 @@ from remate.torch import _ops
 from remate.torch._compat import kernels, private
 from remate.torch._layout import Layout
 from remate.torch._memory import devices
-from remate.torch._tape.costs import Cost, Costs, Gradient, measure, time_again
+from remate.torch._tape.costs import Cost, Costs, Gradient, measure, tick, time_again
 from remate.torch._tape.tape import Tape
 
 # Python nodes that hand their gradients on as they are. What their hooks hold is counted apart.
 _PASS_THROUGH = ("BackwardHookFunction", "RegisterPostBackwardFunction", "_DDPSink")
+_PROBE_TICKS = 3  # calling a node from Python takes that much longer than autograd does
 REENTRANT = "CheckpointFunctionBackward"
 
 _contiguous = functools.lru_cache(4096)(Layout.contiguous)
@@ -168,7 +169,7 @@ class NodeProber:
         try:
             _core.lend_stand_ins(task.saved, real)
             inputs = [layout.zeros() if layout else None for layout in task.given]
-            call = device, _as_engine_would, (task.node, inputs, task.wanted), {}
+            call = device, _as_engine_would, (task.node, inputs, task.wanted), None
             with devices.forked_random_state(device):
                 outputs, seconds, peak = measure(*call)
                 gradients = _gradients(inputs, outputs)
@@ -178,7 +179,8 @@ class NodeProber:
             for saved in task.saved:
                 saved.drop_stand_in()
         # On a GPU the first run may try out algorithms in whatever is free.
-        seconds, peak = min(seconds, again), later_peak or peak
+        peak = later_peak or peak
+        seconds = max(tick(device), min(seconds, again) - _PROBE_TICKS * tick(device))
         made = {each.storage: each.bytes for each in gradients if each}
         made_bytes = sum(size for number, size in made.items() if number >= len(inputs))
         return Cost(seconds, peak, max(0, peak - made_bytes), gradients)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -38,9 +39,7 @@ class Step:
         """It also prepares the backward."""
         planner, tape = self.loop.planner, self.tape
 
-        def find(
-            graph: _core.Graph, orders: list[list[int]] | None, is_revision: bool
-        ) -> _core.Plan:
+        def find(graph: _core.Graph, orders: Any, is_revision: bool) -> _core.Plan:
             return planner.find_plan(
                 graph,
                 tape.device,
@@ -105,4 +104,4 @@ def measured(loop: Loop, walk: Walk, costs: Costs) -> Step | None:
 def sketch(loop: Loop, walk: Walk) -> _core.Graph | None:
     """The step's graph, without running anything."""
     step = _describe(loop, walk, lambda _: node_costs.sketch)
-    return step and step.source.sketch(step.forward)
+    return step.source.sketch(step.forward) if step else None

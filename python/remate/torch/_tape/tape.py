@@ -89,7 +89,7 @@ class Tape(_core.Tape):
         """These leave the recorder's sight."""
         for tensor in tensors:
             if tensor.grad_fn is not None:
-                tensor.grad_fn.metadata.setdefault("remate", []).append(owner)
+                private.attach(tensor.grad_fn, owner)
         self.watch(tensors)
 
     def abandon(self) -> None:
