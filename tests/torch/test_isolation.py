@@ -189,7 +189,9 @@ class Interrupter:
     def __init__(self, at=None):
         self.calls, self._at = 0, at
 
-    def _trace(self, *_):
+    def _trace(self, frame, *_):
+        if frame.f_code.co_flags & inspect.CO_GENERATOR:
+            return  # closing one is traced as a call, but no signal is handled there
         self.calls += 1
         if self.calls == self._at:
             raise KeyboardInterrupt

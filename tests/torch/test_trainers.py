@@ -30,7 +30,8 @@ def check_trainer(model, train, share):
     assert held + measure(lambda: train(limited)).added_bytes <= budget
     assert was_recomputed(limit.plan)
     assert differences(limited.state_dict(), plain.state_dict()) == []
-    assert differences(limited.cpu().state_dict(), model.cpu().state_dict()) != []
+    before, after = model.cpu().state_dict(), limited.cpu().state_dict()
+    assert differences({name: after[name] for name in before}, before) != []
 
 
 def hugging_face_trainer(folder, **options):
@@ -62,6 +63,10 @@ def test_trainer_with_lora_over_frozen_embeddings(tmp_path):
     config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj"], lora_dropout=0.1)
     model = peft.get_peft_model(torch_models.llama()[0], config)
     check_trainer(model, hugging_face_trainer(tmp_path), 0.7)
+
+
+# On so small a model, one buffer of TRL's loss is three quarters of the plain peak.
+TRL_SHARE = 0.9
 
 
 def trl_options():
@@ -97,7 +102,7 @@ def test_sft_trainer(tmp_path):
             model, arguments, train_dataset=texts("text"), processing_class=tokenizer
         ).train()
 
-    check_trainer(torch_models.llama()[0], train, 0.7)
+    check_trainer(torch_models.llama()[0], train, TRL_SHARE)
     model = torch_models.llama()[0]
     limit_memory(model, "1MB")
     with pytest.raises(remate.BudgetError):
@@ -118,7 +123,7 @@ def test_dpo_trainer(tmp_path):
         ).train()
 
     config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj", "up_proj"])
-    check_trainer(peft.get_peft_model(torch_models.llama()[0], config), train, 0.7)
+    check_trainer(peft.get_peft_model(torch_models.llama()[0], config), train, TRL_SHARE)
 
 
 def test_own_checkpointing_and_pinned_outputs_are_reported(capsys):

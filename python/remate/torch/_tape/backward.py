@@ -29,6 +29,7 @@ class _Gradient(NamedTuple):
     storage: int
     """Its position among the storages of all gradients."""
     layout: Layout
+    is_lazy: bool = False
 
 
 @dataclass
@@ -170,7 +171,7 @@ class Walk:
                 [each for each in stage.gradients if each not in stage.made],
                 stage.made,
                 cost.seconds,
-                cost.workspace + self._extra_workspace(number, layouts),
+                cost.workspace + self._extra_workspace(number, [*filter(None, given)]),
                 unpacks_first=is_usual and any(given),
                 may_write=is_foreign,
             )
@@ -179,13 +180,14 @@ class Walk:
         backward.tangents, backward.lasting = flow.tangents, flow.lasting
         return backward, flow.leaves
 
-    def _extra_workspace(self, number: int, given: Sequence[Layout | None]) -> int:
+    def _extra_workspace(self, number: int, given: Sequence[_Gradient]) -> int:
         """A hook may return a new gradient, and a checkpoint makes its whole segment again."""
+        size = sum(each.layout.bytes for each in given if each.is_lazy)
         owner = self._owners.get(number)
         if owner is None:
-            return 0
-        hooked = sum(each.bytes for each in given if each) if number in owner.hooked else 0
-        return hooked + sum(each.made_bytes for each in owner.segments if number in each.nodes)
+            return size
+        size += sum(each.layout.bytes for each in given if number in owner.hooked)
+        return size + sum(each.made_bytes for each in owner.segments if number in each.nodes)
 
     def _seed(self, flow: "_Flow") -> None:
         own, device = set(self._nodes), self.tape.device
@@ -250,7 +252,9 @@ class _Flow:
             if made is not None:
                 if made.storage not in storages:
                     storages[made.storage] = self._new_storage(made.bytes, stage.made)
-                self._put(edge, _Gradient(storages[made.storage], made.layout), stage)
+                source = given[made.storage] if made.storage < len(given) else None
+                is_lazy = made.is_lazy or bool(source and source.is_lazy)
+                self._put(edge, _Gradient(storages[made.storage], made.layout, is_lazy), stage)
         for edge in self._edges[node]:
             self._to_come[edge] -= 1
             if edge[0] not in self._edges and not self._to_come[edge] and edge in self._waiting:

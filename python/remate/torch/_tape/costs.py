@@ -25,6 +25,8 @@ class Gradient(NamedTuple):
     bytes: int
     storage: int
     """Its number among the storages of the node's inputs, and then of its outputs."""
+    is_lazy: bool = False
+    """It is yet to be conjugated or negated, which its reader does on a copy."""
 
 
 class Cost(NamedTuple):
@@ -100,13 +102,13 @@ def _stored(cost: Cost) -> list[Any]:
     def stored(gradient: Gradient) -> list[Any]:
         layout = gradient.layout
         names = str(layout.dtype).removeprefix("torch."), str(layout.device)
-        return [layout.shape, layout.strides, *names, gradient.bytes, gradient.storage]
+        return [layout.shape, layout.strides, *names, *gradient[1:]]
 
     return [*cost[:3], [each and stored(each) for each in cost.gradients]]
 
 
 def _restored(seconds: float, peak: int, workspace: int, gradients: list[Any]) -> Cost:
-    def restored(shape: Any, strides: Any, dtype: str, device: str, *rest: int) -> Gradient:
+    def restored(shape: Any, strides: Any, dtype: str, device: str, *rest: Any) -> Gradient:
         layout = Layout(tuple(shape), tuple(strides), getattr(torch, dtype), torch.device(device))
         return Gradient(layout, *rest)
 

@@ -107,7 +107,8 @@ def _gradients(inputs: list[Any], outputs: list[Any]) -> list[Gradient | None]:
             found.append(None)
         elif _ops.is_plain(tensor):
             storage = numbers.setdefault(private.storage_id(tensor), number)
-            found.append(Gradient(Layout.of(tensor), tensor.untyped_storage().nbytes(), storage))
+            size, is_lazy = tensor.untyped_storage().nbytes(), tensor.is_conj() or tensor.is_neg()
+            found.append(Gradient(Layout.of(tensor), size, storage, is_lazy))
         else:
             layout = Layout.contiguous(tensor.shape, tensor.dtype, tensor.device)
             found.append(Gradient(layout, _ops.bytes_of(tensor), number))
