@@ -75,10 +75,10 @@ def train(options: argparse.Namespace, budget: str | None, checkpointing: bool) 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--lora", action="store_true")
-    parser.add_argument("--budget", help='such as 3GiB, or "none" for the plain run alone')
+    parser.add_argument("--budget", default="min", help='such as 3GiB, or "none" for the plain run alone')
     parser.add_argument("--steps", type=int, default=20)
     options = parser.parse_args()
-    budget = options.budget or ("1.15GiB" if options.lora else "1.9GiB")
+    budget = options.budget
 
     results = {"plain": train(options, None, checkpointing=False)}
     if budget != "none":
