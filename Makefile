@@ -89,10 +89,11 @@ $(CHECKED_BUILDS): .venv/.build-tools
 test-install: everything example-cpp
 	$(PYTEST) tests/install
 
-# Both frameworks run, even if the first misses a target.
+# Each part runs, even if an earlier one misses a target.
 bench: everything .venv/.extra-bench
-	$(BIN)/python benchmarks/peers.py torch $(ARGS); missed=$$?; \
-		$(BIN)/python benchmarks/peers.py tensorflow $(ARGS) && exit $$missed
+	$(BIN)/python benchmarks/language_models.py; first=$$?; \
+		$(BIN)/python benchmarks/peers.py torch $(ARGS); second=$$?; \
+		$(BIN)/python benchmarks/peers.py tensorflow $(ARGS) && exit $$((first | second))
 
 gpu: .venv/.package .venv/.extra-torch .venv/.extra-dev .venv/.extra-bench
 	REMATE_TEST_DEVICE=cuda $(PYTEST) tests/torch

@@ -75,7 +75,9 @@ def train(options: argparse.Namespace, budget: str | None, checkpointing: bool) 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--lora", action="store_true")
-    parser.add_argument("--budget", default="min", help='such as 3GiB, or "none" for the plain run alone')
+    parser.add_argument(
+        "--budget", default="min", help='such as 3GiB, or "none" for the plain run alone'
+    )
     parser.add_argument("--steps", type=int, default=20)
     options = parser.parse_args()
     budget = options.budget

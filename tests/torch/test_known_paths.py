@@ -78,6 +78,17 @@ def test_shorter_batches_reuse_the_plan(budget, dtype, work):
     assert seen[-1] == seen[0]
 
 
+def test_a_size_that_is_an_argument_may_shrink_too(work):
+    class Padding(nn.Module):
+        def forward(self, x):
+            return x + x.new_zeros(x.shape) + torch.arange(len(x))[:, None].sin()
+
+    batches = [(torch.randn(size, 16), labels(size)) for size in (2048, 2000, 1900)]
+    seen = []
+    train_both(perceptron(Padding()), "60%", batches, lambda: seen.append(+work))
+    assert seen[-1] == seen[0]
+
+
 @any_device
 def test_a_longer_batch_is_planned(work):
     seen = []

@@ -109,12 +109,26 @@ def version_probe(tensor: torch.Tensor) -> torch.Tensor | None:
     return probe
 
 
+def _element_kind(declared: Any) -> str:
+    """Of a list or an optional, that of what it holds."""
+    inner = getattr(declared, "getElementType", None)
+    return (
+        _element_kind(inner())
+        if inner and declared.kind() != "TensorType"
+        else str(declared.kind())
+    )
+
+
 @functools.cache
 def typed_arguments(op: Any) -> list[tuple[str, str, bool]]:
     """Each one's name and type, and whether the op writes to it. A higher-order op has none."""
     arguments = op._schema.arguments if hasattr(op, "overloadpacket") else ()
     return [
-        (each.name, str(each.real_type), bool(each.alias_info and each.alias_info.is_write))
+        (
+            each.name,
+            _element_kind(each.real_type),
+            bool(each.alias_info and each.alias_info.is_write),
+        )
         for each in arguments
     ]
 

@@ -85,12 +85,12 @@ class OpFacts:
         is_seeded = torch.Tag.nondeterministic_seeded in tags
         self.may_have_effects = is_seeded or rule.hides_statistics or rule.has_own_random_state
         schema = private.typed_arguments(op)
-        is_factory = not any("Tensor" in kind for _, kind, _ in schema)
+        is_factory = not any(kind == "TensorType" for _, kind, _ in schema)
         self.parameters = [
             ParameterFacts(
                 name,
                 is_written,
-                is_size="SymInt" in kind or (is_factory and name in ("end", "steps")),
+                is_size=kind == "SymIntType" or (is_factory and name in ("end", "steps")),
                 is_dropout=name == "dropout_p" and "scaled_dot_product" in self.kind,
             )
             for name, kind, is_written in schema
