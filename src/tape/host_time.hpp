@@ -13,7 +13,9 @@ namespace remate::tape {
 // How often each thing happened in a forward pass.
 struct Activity {
   // Of the user's code and of autograd, with or without Remate.
-  double plain_ticks() const { return 2.0 * calls + 2.0 * views + 3.0 * modules + 8.0 * large_calls; }
+  double plain_ticks() const {
+    return 2.0 * calls + 2.0 * views + 3.0 * modules + 8.0 * large_calls;
+  }
   double recording_ticks() const {
     return 20.0 * calls + 10.0 * views + 5.0 * modules + 9.0 * saved + 55.0 * large_calls;
   }

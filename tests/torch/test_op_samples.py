@@ -53,7 +53,7 @@ def test_samples_train_to_the_same_bytes(name):
     if not models:
         pytest.skip("PyTorch itself trains none of its samples reproducibly")
     for (model, plain), entry_point in itertools.product(models, ENTRY_POINTS):
-        run = Run(model, entry_point)
+        run = Run(model, entry_point, time_limit=0.1)
         assert not run.differences_from(plain), entry_point
         # Indices are chosen once, and an empty result has nothing to make again.
         has_no_repeat = name in DECISIONS or not model.scale.numel()

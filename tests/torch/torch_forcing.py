@@ -54,7 +54,7 @@ class Forced(nn.Module):
         self.calls = calls
         count = sum(map(len, _rows(_copy_of(calls)())))
         self.scale = nn.Parameter(torch.rand(count, device=DEVICE) + 0.5)
-        self.ballast = max(_LEAST_BALLAST, 2 ** (64 * count).bit_length())
+        self.ballast = max(_LEAST_BALLAST, 2 ** min(64 * count, 2**21 + 4 * count).bit_length())
 
     def forward(self):
         total = (torch.cat(_rows(self.calls())) * self.scale).sum()
