@@ -48,7 +48,8 @@ class TorchRecorder {
   TorchRecorder(nb::handle tape, nb::handle pass, const Layers& layers, const std::string& layer,
                 nb::handle device)
       : tape_(nb::cast<BoundTape&>(tape).core),
-        core_(tape_, nb::cast<BoundPass&>(pass).core, std::make_shared<tape::Layer>(layer)),
+        core_(tape_, nb::cast<BoundPass&>(pass).core,
+              std::make_shared<tape::Layer>(tape::Layer{layer})),
         tape_object_(nb::borrow(tape)),
         pass_object_(nb::borrow(pass)),
         layers_object_(nb::find(layers)),
@@ -213,7 +214,8 @@ void bind_torch_recorder(nb::module_& module) {
       .def(
           "add",
           [](Layers& layers, nb::handle layer, const std::string& name, bool needs_python) {
-            layers.modules[layer.ptr()] = {std::make_shared<tape::Layer>(name), needs_python};
+            layers.modules[layer.ptr()] = {std::make_shared<tape::Layer>(tape::Layer{name}),
+                                           needs_python};
           },
           "module"_a, "name"_a, "needs_python"_a);
   nb::class_<TorchRecorder>(module, "Recorder")
