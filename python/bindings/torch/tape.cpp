@@ -84,6 +84,7 @@ BoundPlan plan_backward(BoundTape& tape, const tape::StepGraph& source,
 void lend_stand_ins(const std::vector<TorchSaved*>& all, const std::vector<TorchSaved*>& real) {
   const Repeating repeating;
   std::vector<CellPtr> cells;
+  cells.reserve(real.size());
   for (const TorchSaved* saved : real) cells.push_back(saved->entry->cell);
   const std::vector<tape::BufferPtr> made = tape::remake(cells);
   std::unordered_map<const tape::Cell*, tape::BufferPtr> buffers;
