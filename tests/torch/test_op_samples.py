@@ -13,7 +13,8 @@ from torch_forcing import ENTRY_POINTS, Forced, Run
 
 pytestmark = [
     pytest.mark.devices("cpu", "cuda"),
-    pytest.mark.filterwarnings("ignore", "error:Remate could not measure"),
+    # A few layers have a backward in Python, whose workspace is assumed.
+    pytest.mark.filterwarnings("ignore", "error:Remate could not measure (?!.*own code)"),
 ]
 
 SOURCES = torch_samples.sources()
