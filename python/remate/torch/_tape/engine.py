@@ -42,6 +42,8 @@ class Replay:
 
     def end(self) -> None:
         """It lets go of everything, since a traceback may keep this object."""
+        if not vars(self):
+            return
         for handle in self._handles:
             handle.remove()
         self._tape.end_backward()

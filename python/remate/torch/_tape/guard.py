@@ -55,7 +55,7 @@ class Guard:
         self._witness = None if probe is None else (probe, private.version(probe))
 
     def _check(self, parameter: int, _gradient: Any) -> None:
-        for planned in scope.planned_weights:  # it runs for each gradient, and `any` is slower
+        for planned in [*scope.planned_weights.values()]:  # `any` is slower, for each gradient
             if parameter in planned:
                 return
         if self.is_off:

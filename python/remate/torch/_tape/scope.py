@@ -11,6 +11,7 @@ Ctrl-C skips a module's post-hook. So each call knows its frame, and is undone o
 
 import contextlib
 import functools
+import sys
 import threading
 import types
 import weakref
@@ -26,6 +27,7 @@ from remate.torch import _advice, _ops
 from remate.torch._compat import distributed, modes, private
 from remate.torch._memory.exhaustion import explaining
 from remate.torch._tape import checkpoints, exposure, native
+from remate.torch._tape.cleanup import Cleanup
 from remate.torch._tape.engine import TapeEngine
 from remate.torch._tape.request import BACKWARD_CALLS, request_of
 from remate.torch._tape.tape import Tape
@@ -36,7 +38,7 @@ _HOOKS: modes.Hooks = _core.pack, _core.unpack
 Handler = Callable[[Any, Any, Any], Any]
 """Makes an ATen call, given the op, its arguments and its keywords."""
 
-planned_weights: list[set[int]] = []
+planned_weights: dict[object, set[int]] = {}
 """For each planned backward that is under way on any thread, the ids of its model's parameters."""
 
 
@@ -46,7 +48,7 @@ class Call:
 
     subject: object
     frame: types.FrameType
-    undo: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+    undo: Cleanup = field(default_factory=Cleanup)
     recorder: _core.Recorder | None = None
     """Only the outermost call of a limited module has one."""
 
@@ -82,6 +84,11 @@ def unwind() -> None:
     _thread.removal = None
     while _thread.calls and not modes.is_running(_thread.calls[-1].frame):
         _pop_call()
+    # An interrupted `suspended` puts its modes back late, when their call may be over.
+    if not _thread.calls and modes.DISPATCH_MODES.size():
+        for mode in modes.DISPATCH_MODES:
+            if isinstance(mode, _Mode):
+                modes.DISPATCH_MODES.remove(mode)
 
 
 def end_call(subject: object, outputs: Any) -> None:
@@ -126,9 +133,10 @@ def open_tape(call: Call, engine: TapeEngine, inputs: Any, layer: str) -> _core.
     return recorder
 
 
-def _enter_planned(undo: contextlib.ExitStack, engine: TapeEngine) -> None:
-    planned_weights.append(engine.survey.parameter_ids)
-    undo.callback(planned_weights.remove, engine.survey.parameter_ids)
+def _enter_planned(undo: Cleanup, engine: TapeEngine) -> None:
+    key = object()
+    undo.callback(planned_weights.pop, key, None)
+    planned_weights[key] = engine.survey.parameter_ids
 
 
 def record_if_strayed(recorder: _core.Recorder) -> None:
@@ -157,7 +165,7 @@ def _pop_hooks() -> None:
         modes.pop_saved_hooks()
 
 
-def _record(undo: contextlib.ExitStack, recorder: _core.Recorder) -> None:
+def _record(undo: Cleanup, recorder: _core.Recorder) -> None:
     """Hooks of the user's stay in charge, since they may change what is saved."""
     undo.callback(setattr, native.thread, "recorder", None)
     native.thread.recorder = recorder
@@ -178,7 +186,7 @@ def _mode_for(recorder: _core.Recorder) -> "_Mode":
     return _DispatchMode(recorder.run, tape, recorder.frame)
 
 
-def _dispatch(undo: contextlib.ExitStack, mode: "_Mode") -> None:
+def _dispatch(undo: Cleanup, mode: "_Mode") -> None:
     undo.callback(modes.DISPATCH_MODES.remove, mode)
     modes.DISPATCH_MODES.insert(mode)
 
@@ -290,7 +298,9 @@ def _call_outside(tapes: Sequence[Tape], func: Any, args: Any, kwargs: dict[str,
         tape = next((each for each in reversed(tapes) if each.is_continued_by(tensors)), None)
         is_known = tape is None and any(each.knows(tensors) for each in tapes)
     open_tapes = [each for each in tapes if each.is_open]
-    with contextlib.ExitStack() as undo:
+    token = object()
+    try:
+        undo = push_call(token, sys._getframe()).undo
         if tape is not None:
             recorder = tape.engine.recorder(tape, "loss")
             _record(undo, recorder)
@@ -304,9 +314,11 @@ def _call_outside(tapes: Sequence[Tape], func: Any, args: Any, kwargs: dict[str,
         elif is_known:
             _dispatch(undo, _DispatchMode(_call_plainly, None, None))
         return func(*args, **kwargs)
+    finally:
+        end_call(token, None)
 
 
-def _pause(undo: contextlib.ExitStack) -> None:
+def _pause(undo: Cleanup) -> None:
     """For a backward that is called inside forward."""
     for mode in modes.DISPATCH_MODES:
         if isinstance(mode, _Mode):
@@ -325,15 +337,24 @@ def _backward(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     tapes = _tapes()
     if not tapes or private.is_in_custom_function() or modes.is_being_traced():
         return func(*args, **kwargs)
-    with contextlib.ExitStack() as undo:
+    token = object()
+    try:
+        undo = push_call(token, sys._getframe()).undo
         _pause(undo)
-        with modes.suspended():
-            request = request_of(func, args, kwargs)
-            for tape in tapes:
-                others = [each for each in tapes if each is not tape]
-                if replay := request and tape.engine.plan_backward(tape, request, others):
-                    undo.callback(replay.end)
-                    undo.enter_context(explaining(replay.plan))
-                    _enter_planned(undo, tape.engine)
-                    replay.begin()
-        return func(*args, **kwargs)
+        with contextlib.ExitStack() as explanations:
+            with modes.suspended():
+                request = request_of(func, args, kwargs)
+                for tape in tapes:
+                    others = [each for each in tapes if each is not tape]
+                    if replay := request and tape.engine.plan_backward(tape, request, others):
+                        undo.callback(replay.end)
+                        explanations.enter_context(explaining(replay.plan))
+                        _enter_planned(undo, tape.engine)
+                        replay.begin()
+            return func(*args, **kwargs)
+    except KeyboardInterrupt:
+        for tape in tapes:
+            tape.abandon()
+        raise
+    finally:
+        end_call(token, None)

@@ -1,0 +1,33 @@
+"""A stack of things to undo, which survives Ctrl-C."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+
+class Cleanup:
+    """Unlike ExitStack, it keeps a step that was interrupted. So each must be safe to do twice."""
+
+    def __init__(self) -> None:
+        self._steps: list[Callable[[], Any]] = []
+
+    def callback(self, function: Callable[..., Any], *args: Any) -> None:
+        self._steps.append(functools.partial(function, *args))
+
+    def enter_context(self, manager: contextlib.AbstractContextManager[Any]) -> None:
+        self.callback(manager.__exit__, None, None, None)
+        try:
+            manager.__enter__()
+        except BaseException:
+            self._steps.pop()
+            raise
+
+    def close(self) -> None:
+        while self._steps:
+            try:
+                self._steps[-1]()
+            except Exception:  # it would fail again
+                self._steps.pop()
+                raise
+            self._steps.pop()
