@@ -1,6 +1,6 @@
 """From a concrete function to the core's graphs, and from their plans to a function that runs."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -107,10 +107,14 @@ class Capturer:
         variables: Iterable[Any] = (),
         reserve: int = 0,
         layers: Collection[str] = (),
+        plain_graph: Callable[[], Any] | None = None,
     ) -> Captured:
-        """`tensors` are the real arguments, for probes to borrow."""
+        """`tensors` are the real arguments, for probes to borrow.
+
+        `plain_graph` traces the plain step, where that has other shapes than `concrete`.
+        """
         step = flatten(concrete, self.constants, self.sizer)
-        fuse_biases(step)
+        fuse_biases(step, plain_graph)
         link_pools(step)
         if probe:
             # A dead op is in no plan, so its probe could need more than the budget.

@@ -5,9 +5,10 @@ control edges would prevent that. It also hands a max pool's choices to its grad
 that a plan has to count.
 """
 
-import functools
 import math
 from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import tensorflow as tf
 
@@ -15,6 +16,7 @@ from remate.tensorflow import _device, _private
 from remate.tensorflow._function import replace_definition
 from remate.tensorflow._nodes import FlatStep, Node, Value
 
+FUSED_GRADIENTS = ("Conv2DBackpropFilter", "BiasAddGrad")
 _POOLED = (tf.float32, tf.bfloat16, tf.float16)
 _POOL_GRADIENTS = ("MaxPoolGrad", "MaxPool3DGrad")
 
@@ -22,7 +24,7 @@ _POOL_GRADIENTS = ("MaxPoolGrad", "MaxPool3DGrad")
 def _can_fuse(convolution: Node, bias: Node) -> bool:
     formats = {node.definition.attr["data_format"].s for node in (convolution, bias)}
     is_float = bias.outputs[0].dtype in (tf.float32, tf.bfloat16)
-    return is_float and len(formats) == 1 and not (convolution.after or bias.after)
+    return is_float and len(formats) == 1
 
 
 def _become(node: Node, kind: str, convolution: Node, inputs: list[Value]) -> None:
@@ -69,54 +71,99 @@ def link_pools(step: FlatStep) -> None:
             pool.outputs.append(choices)
 
 
-def fuse_biases(step: FlatStep) -> dict[Node, Node]:
-    """Returns each node that is gone, with the one that took over its work."""
+def fuse_biases(step: FlatStep, plain_graph: Callable[[], Any] | None = None) -> dict[Node, Node]:
+    """Returns each node that is gone, with the one that took over its work.
+
+    `plain_graph` traces the plain step, if that leaves shapes open which are fixed in this one.
+    """
     absorbed: dict[Node, Node] = {}
     if _is_active():
         for each in step.with_bodies():
-            absorbed.update(_fuse(each))
+            absorbed.update(_fuse_forward(each))
+            absorbed.update(_fuse_backward(each, plain_graph if each is step else None))
     return absorbed
 
 
-def _fuse(step: FlatStep) -> dict[Node, Node]:
-    position = {node: index for index, node in enumerate(step.nodes)}
-    awaited = {earlier for node in step.nodes for earlier in node.after}
+def _readers(step: FlatStep) -> dict[Value, list[Node]]:
     readers = defaultdict(list)
     for node in step.nodes:
         for value in node.inputs:
             readers[value].append(node)
+    return readers
 
-    def is_used(node: Node) -> bool:
-        return bool(readers[node.outputs[0]]) or node.outputs[0] in step.results
 
-    def distance(node: Node, other: Node) -> tuple[int, int]:
-        """Two layers whose outputs are added have the same gradient, and each has its own sum."""
-        shared_scopes = set(node.name.split("/")) & set(other.name.split("/"))
-        return -len(shared_scopes), abs(position[other] - position[node])
-
+def _fuse_forward(step: FlatStep) -> dict[Node, Node]:
+    awaited = {earlier for node in step.nodes for earlier in node.after}
+    readers = _readers(step)
     absorbed: dict[Node, Node] = {}
     for node in step.nodes:
         if node.kind == "Conv2D" and node not in awaited and node.outputs[0] not in step.results:
             users = readers[node.outputs[0]]
-            if len(users) == 1 and users[0].kind == "BiasAdd" and _can_fuse(node, users[0]):
+            if len(users) != 1 or users[0].kind != "BiasAdd" or node.after or users[0].after:
+                continue
+            if _can_fuse(node, users[0]):
                 inputs = [*node.inputs, users[0].inputs[1]]
                 _become(users[0], "_MklNativeConv2DWithBias", node, inputs)
                 absorbed[node] = users[0]
-        elif node.kind == "Conv2DBackpropFilter" and is_used(node):
-            sums = [
-                other
-                for other in readers[node.inputs[2]]
-                if other.kind == "BiasAddGrad"
-                and other not in absorbed
-                and other not in awaited
-                and is_used(other)
-                and all(position[user] > position[node] for user in readers[other.outputs[0]])
-                and _can_fuse(node, other)
-            ]
-            if sums:
-                nearest = min(sums, key=functools.partial(distance, node))
-                _become(node, "_MklNativeConv2DBackpropFilterWithBias", node, node.inputs)
-                node.outputs += nearest.outputs
-                absorbed[nearest] = node
     step.nodes = [node for node in step.nodes if node not in absorbed]
     return absorbed
+
+
+def _groups(ops: Iterable[tuple[str, str, Sequence[Any]]]) -> list[tuple[list[str], list[str]]]:
+    """The names of the filter gradients and of the bias gradients that read each gradient."""
+    groups: dict[int, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
+    for name, kind, inputs in ops:
+        if kind in FUSED_GRADIENTS:
+            groups[id(inputs[-1])][FUSED_GRADIENTS.index(kind)].append(name)
+    return [group for group in groups.values() if all(group)]
+
+
+def _pairs(step: FlatStep, plain_graph: Callable[[], Any] | None) -> list[tuple[str, str]]:
+    """Layers whose outputs are added have the same gradient, unless a shape is open.
+
+    TensorFlow then pairs their filters with their biases in the order of the graph, whichever layer
+    each belongs to, and whether or not its gradient is used.
+    """
+    groups = _groups((node.name, node.kind, node.inputs) for node in step.nodes)
+    is_shared = any(
+        len(filters + biases) > 2 or filters[0].split("/")[:-2] != biases[0].split("/")[:-2]
+        for filters, biases in groups
+    )
+    if plain_graph is not None and is_shared:
+        ops = plain_graph().get_operations()
+        own = {op.name for op in ops}
+        groups = [group for group in groups if group[0][0] not in own]  # those in inner functions
+        groups += _groups((op.name, op.type, op.inputs) for op in ops)
+    return [pair for filters, biases in groups for pair in zip(filters, biases, strict=False)]
+
+
+def _fuse_backward(step: FlatStep, plain_graph: Callable[[], Any] | None) -> dict[Node, Node]:
+    named = {node.name: node for node in step.nodes}
+    absorbed: dict[Node, Node] = {}
+    for names in _pairs(step, plain_graph):
+        node, bias = map(named.get, names)
+        if node is None or bias is None or node.inputs[2] is not bias.inputs[0]:
+            continue
+        if node.definition.attr["padding"].s == b"EXPLICIT" or not _can_fuse(node, bias):
+            continue
+        if set(bias.after) <= set(node.after) and _put_before_readers(step, node, bias):
+            _become(node, "_MklNativeConv2DBackpropFilterWithBias", node, node.inputs)
+            node.outputs += bias.outputs
+            absorbed[bias] = node
+            step.nodes.remove(bias)
+    for node in step.nodes if absorbed else ():
+        node.after = [absorbed.get(earlier, earlier) for earlier in node.after]
+    return absorbed
+
+
+def _put_before_readers(step: FlatStep, node: Node, bias: Node) -> bool:
+    """Move the node up to the first op that needs the bias gradient, if its inputs allow that."""
+    start, end = step.nodes.index(bias), step.nodes.index(node)
+    for at, other in enumerate(step.nodes[start:end], start):
+        if bias.outputs[0] in other.inputs or bias in other.after:
+            passed = step.nodes[at:end]
+            if any(each in node.after or set(each.outputs) & set(node.inputs) for each in passed):
+                return False
+            step.nodes.insert(at, step.nodes.pop(end))
+            break
+    return True

@@ -22,6 +22,20 @@ def _copy(op: Any, inputs: list[Any]) -> Any:
     return copy
 
 
+def _gate(convolution: Any, bias: Any) -> Any:
+    """An op to wait in place of a pair, which oneDNN fuses only if neither has a control edge.
+
+    Two gradients read it alone, so that neither can be fused with another layer's.
+    """
+    position = len(convolution.inputs) - 1
+    with convolution.graph.device(convolution.device or None):
+        gate = tf.identity(convolution.inputs[position])
+    _private.replace_input(convolution, position, gate)
+    if bias.type == "BiasAddGrad":
+        _private.replace_input(bias, 0, gate)
+    return gate.op
+
+
 class _Rewirer:
     def __init__(self, subgraph: Subgraph) -> None:
         self._subgraph = subgraph
@@ -48,9 +62,9 @@ class _Rewirer:
                 self._tensors[slot] = current[value]
         if node.is_view or node in self._subgraph.loose:
             return
-        # oneDNN fuses a convolution with its bias only if no control edge lies between them.
+        first = _gate(*ran) if len(ran) == 2 else ran[0]
         if self.last is not None:
-            _private.run_after(ran[0], self.last)
+            _private.run_after(first, self.last)
         self.last = ran[0] if ran[-1].type == "BiasAddGrad" else ran[-1]
 
     def _place(

@@ -19,7 +19,7 @@ from remate.tensorflow._capture import Capturer
 from remate.tensorflow._flatten import CALLS, IDENTITIES, Flattener, in_order
 from remate.tensorflow._function import make_definition
 from remate.tensorflow._nodes import FlatStep, Node, Value
-from remate.tensorflow._onednn import fuse_biases, pool_choices
+from remate.tensorflow._onednn import FUSED_GRADIENTS, fuse_biases, pool_choices
 from remate.tensorflow._program import Records
 
 _PLACEHOLDERS = {"Placeholder", "PlaceholderV2", "PlaceholderWithDefault"}
@@ -55,6 +55,17 @@ def _ancestors(tensors: Sequence[Any]) -> set[Any]:
     return found
 
 
+def _unused_partners(ops: set[Any]) -> list[Any]:
+    """A function is not pruned before oneDNN pairs its gradients, so unused ones take part."""
+    shared = [op.inputs[-1] for op in ops if op.type in FUSED_GRADIENTS]
+    return [
+        reader.outputs[0]
+        for tensor in shared
+        for reader in tensor.consumers()
+        if reader.type in FUSED_GRADIENTS and reader.graph.building_function
+    ]
+
+
 def _needs(ops: list[Any]) -> dict[Any, frozenset[Any]]:
     """For each op, the placeholders to feed and the effects that happen when it is fetched."""
     needs: dict[Any, frozenset[Any]] = {}
@@ -84,6 +95,7 @@ class Subgraph:
         self._inner: dict[Node, tuple[list[Node], int]] = {}
 
         forward, everything = _ancestors(ys), _ancestors([*ys, *results])
+        everything |= _ancestors(_unused_partners(everything))
         ops = in_order(op for op in ys[0].graph.get_operations() if op in everything)
         needs = _needs([op for op in ops if op in forward])
         for op in [
@@ -98,6 +110,7 @@ class Subgraph:
         for gone, host in fuse_biases(step).items():
             (other,), (own,) = self.ops.pop(gone), self.ops[host]
             self.ops[host] = [other, own] if other.type == "Conv2D" else [own, other]
+        self.ops = {node: self.ops[node] for node in step.nodes}
         self.residents += filter(None, map(pool_choices, self.ops))
         self._measure()
         self._order(needs)
