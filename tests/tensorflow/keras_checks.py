@@ -28,6 +28,39 @@ def was_recomputed(plan):
     return len(plan.steps) > len(set(plan.steps))
 
 
+def twins(make):
+    models = []
+    for _ in range(2):
+        keras.utils.set_random_seed(0)
+        models.append(make())
+    return models
+
+
+def state_of(model):
+    return [each.numpy().tobytes() for each in model.variables + model.optimizer.variables]
+
+
+def assert_fits_alike(
+    plain, limited, limit, *data, inputs=({}, {}), dataset_bytes=0, recomputes=True, **options
+):
+    """The dataset, which the budget leaves out, is the only other thing that `fit` allocates.
+
+    `inputs` has the arguments that have a state, for each of the two models.
+    """
+    options = {"epochs": 2, "verbose": 0, "shuffle": False, **options}
+    with grappler_off():
+        expected = plain.fit(*data, **inputs[0], **options).history
+    held = size_of(limited.variables + limited.optimizer.variables)
+    gc.collect()
+    added = remate.tensorflow.measure(
+        lambda: limited.fit(*data, **inputs[1], **options)
+    ).added_bytes
+    assert held + added - dataset_bytes <= limit.plan.budget_bytes
+    assert was_recomputed(limit.plan) or not recomputes
+    assert limited.history.history == expected
+    assert state_of(limited) == state_of(plain)
+
+
 def handwritten(trainee):
     def step(x, y):
         with tf.GradientTape() as tape:

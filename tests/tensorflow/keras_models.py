@@ -2,6 +2,7 @@
 
 import keras
 import numpy as np
+import tensorflow as tf
 from keras import layers
 
 CLASSES = 10
@@ -74,3 +75,13 @@ def perceptron(*extra_layers, **options):
         x = layer(x)
     model = keras.Model(features, layers.Dense(CLASSES)(tower(x, 5, **options)))
     return model, floats(4096, 16), integers(4096)
+
+
+class Noisy(layers.Layer):
+    def __init__(self, uses_keras):
+        super().__init__()
+        self.seed = keras.random.SeedGenerator(1) if uses_keras else None
+
+    def call(self, x):
+        draw = keras.random.uniform if self.seed else tf.random.uniform
+        return x * draw(tf.shape(x), seed=self.seed)

@@ -11,7 +11,7 @@ from keras import layers
 
 import remate
 from keras_checks import CROSS_ENTROPY, Trainee, grappler_off, was_recomputed
-from keras_models import CLASSES, floats, integers, tower
+from keras_models import CLASSES, Noisy, floats, integers, tower
 from remate.tensorflow import compile_step, function, gradients, limit_memory
 
 NOISE = {}
@@ -110,16 +110,6 @@ def test_ops_that_check_their_values_are_measured():
     check(forward)
 
 
-class Noisy(layers.Layer):
-    def __init__(self, uses_keras):
-        super().__init__()
-        self.seed = keras.random.SeedGenerator(1) if uses_keras else None
-
-    def call(self, x):
-        draw = keras.random.uniform if self.seed else tf.random.uniform
-        return x * draw(tf.shape(x), seed=self.seed)
-
-
 def test_a_seeded_op_is_refused_at_the_third_shape_with_a_remedy_that_works():
     def losses(sizes, *, uses_keras, budget=None):
         keras.utils.set_random_seed(0)
@@ -176,6 +166,13 @@ def test_a_custom_op_runs_once(monkeypatch, tmp_path):
     assert "Erf" in repeated()
     monkeypatch.delattr(tf.raw_ops, "Erf")  # as for an op from tf.load_op_library
     assert "Erf" not in repeated()
+
+
+def test_a_stateful_custom_op_is_not_passed_over_in_silence(monkeypatch):
+    checked = tf.raw_ops.CheckNumerics
+    monkeypatch.delattr(tf.raw_ops, "CheckNumerics")
+    with pytest.warns(RuntimeWarning, match="could not measure.*custom op with a state"):
+        function(lambda x: checked(tensor=x, message=""), "1GiB", verbose=0)(floats(64, 64))
 
 
 def test_an_op_that_overwrites_its_input_is_refused_before_it_runs():

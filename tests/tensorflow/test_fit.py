@@ -1,6 +1,5 @@
 """`model.fit` under `limit_memory`, against the same fit with Grappler off."""
 
-import gc
 import os
 import subprocess
 import sys
@@ -12,36 +11,10 @@ import tensorflow as tf
 from keras import layers
 
 import remate
-from keras_checks import CROSS_ENTROPY, grappler_off, size_of, was_recomputed
+from keras_checks import CROSS_ENTROPY, assert_fits_alike, twins
 from keras_models import CLASSES, floats, integers, perceptron, tower
-from remate.tensorflow import limit_memory, measure
+from remate.tensorflow import limit_memory
 from remate.tensorflow._private import uses_onednn
-
-
-def twins(make):
-    models = []
-    for _ in range(2):
-        keras.utils.set_random_seed(0)
-        models.append(make())
-    return models
-
-
-def state_of(model):
-    return [each.numpy().tobytes() for each in model.variables + model.optimizer.variables]
-
-
-def assert_fits_alike(plain, limited, limit, *data, dataset_bytes=0, **options):
-    """The dataset, which the budget leaves out, is the only other thing that `fit` allocates."""
-    options = {"epochs": 2, "verbose": 0, "shuffle": False, **options}
-    with grappler_off():
-        expected = plain.fit(*data, **options).history
-    held = size_of(limited.variables + limited.optimizer.variables)
-    gc.collect()
-    added = measure(lambda: limited.fit(*data, **options)).added_bytes
-    assert held + added - dataset_bytes <= limit.plan.budget_bytes
-    assert was_recomputed(limit.plan)
-    assert limited.history.history == expected
-    assert state_of(limited) == state_of(plain)
 
 
 def batches_of(x, y, size):

@@ -28,10 +28,13 @@ def _takes_seed(kind: str) -> bool:
     return any(attribute.name == "seed" for attribute in _private.op_def(kind).attr)
 
 
+def _is_custom(kind: str) -> bool:
+    return not hasattr(tf.raw_ops, kind)
+
+
 def may_hide_state(kind: str) -> bool:
     """Whether a repeat could give another result, even if the op is declared to be stateless."""
-    is_custom = not hasattr(tf.raw_ops, kind)
-    return is_custom or kind in _CALLBACKS or _takes_seed(kind)
+    return _is_custom(kind) or kind in _CALLBACKS or _takes_seed(kind)
 
 
 def is_safe_to_probe(kind: str) -> bool:
@@ -41,16 +44,26 @@ def is_safe_to_probe(kind: str) -> bool:
     return kind.startswith(_HARMLESS_EFFECTS) or not _private.op_def(kind).is_stateful
 
 
-def refuse_if_seeded(node: Node) -> None:
+def why_unmeasured(node: Node) -> str | None:
+    """For an op that may allocate tensors of its own, and whose state an extra run would change."""
+    if node.kind == "EagerPyFunc":
+        return "a tf.py_function can allocate tensors, unlike a tf.numpy_function"
+    if node.ordered and _is_custom(node.kind) and not is_safe_to_probe(node.kind):
+        return "a custom op with a state cannot run an extra time"
+    return None
+
+
+def refuse_if_seeded(node: Node, *, is_new_shape: bool) -> None:
     """A seeded kernel starts its sequence again in each function that holds it."""
     if not (_takes_seed(node.kind) and _private.op_def(node.kind).is_stateful):
         return
     if any(node.definition.attr[key].i for key in ("seed", "seed2") if key in node.definition.attr):
+        when = "over batches of a third shape" if is_new_shape else "when the pipeline holds more"
         raise unsupported(
             node,
-            "plain Keras continues its seeded sequence over batches of a third shape, and a new "
-            "plan would start it again; draw with keras.random and a keras.random.SeedGenerator, "
-            "or pad the batches to one shape",
+            f"plain Keras continues its seeded sequence {when}, and a new plan would start it "
+            "again; draw with keras.random and a keras.random.SeedGenerator"
+            + (", or pad the batches to one shape" if is_new_shape else ""),
         )
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -9,16 +10,15 @@ import keras
 import tensorflow as tf
 
 from remate import _core
-from remate._errors import UnsupportedError
-from remate.tensorflow import _device, _private
+from remate._errors import BudgetError, UnsupportedError
+from remate.tensorflow import _private
 from remate.tensorflow._guard import TapeGuard
 from remate.tensorflow._interrupts import uninterrupted
-from remate.tensorflow._nodes import size_in_bytes
+from remate.tensorflow._pipeline import Pipeline
 from remate.tensorflow._planned import ChoosePlan, PlannedFunction, Subject, make_planner
 from remate.tensorflow._training import check_backend
 
 _OWNER = "_remate_limit"
-_BATCHES_AHEAD = 2  # that the input pipeline is given room for, where it shares the device
 _NO_XLA = (
     "XLA orders and fuses ops by itself, which would erase the plan: compile the model with "
     "jit_compile=False"
@@ -46,6 +46,9 @@ class Limit:
         self._reserve = reserve
         self._verbose = verbose
         self._training: PlannedFunction | None = None
+        self._pipelines = weakref.WeakValueDictionary[str, Pipeline]()  # by Keras's method
+        self._pipeline_bytes = 0
+        self._batch_specs: list[Any] = []
         self._turned_xla_off = False
         if model.compiled:
             # Keras does not record whether True was asked for, or was what "auto" came to.
@@ -62,6 +65,7 @@ class Limit:
             "compile": self._wrap_compile(model.compile),
             "make_train_function": self._make_train_function,
             "make_test_function": self._make_test_function,
+            **_private.data_hook(model, self._take_data),
         }
         self._replaced = {key: vars(model)[key] for key in self._patches if key in vars(model)}
         vars(model).update(self._patches, train_function=None, test_function=None)
@@ -114,11 +118,32 @@ class Limit:
             if self._verbose:
                 print('Remate turned jit_compile="auto" off: XLA would erase the plan.', flush=True)
 
+    def _take_data(self, epochs: Any) -> None:
+        calls = _private.keras_calls()
+        if "fit" not in calls or (epochs is not None and calls[0] == "fit"):
+            self._release("fit")  # an earlier one that was stopped waits for the collector
+            self._release("evaluate")
+        is_planned = calls[:1] == ["fit"] or _private.is_fitting(self._model)
+        if epochs is None or not is_planned:
+            return
+        pipeline = _private.KerasEpochs.owner_of(epochs)
+        if pipeline is None:
+            pipeline = Pipeline(epochs, warns=self._reserve is None)
+            if pipeline.has_cache and self._verbose:
+                print("Remate: cache() keeps the dataset, which is outside the budget.", flush=True)
+        self._pipelines[calls[0]] = pipeline
+
+    def _release(self, method: str) -> None:
+        if pipeline := self._pipelines.pop(method, None):
+            pipeline.epochs.release()
+
     def _reserve_for(self, tensors: Sequence[Any]) -> int:
-        if self._reserve is not None:
-            return self._reserve
-        batch = sum(size_in_bytes(tensor.dtype, tuple(tensor.shape)) for tensor in tensors)
-        return 0 if _device.on_gpu() else _BATCHES_AHEAD * batch
+        """The training pipeline keeps its buffers during validation, so both can count."""
+        pipelines = dict(self._pipelines)
+        drawn = pipelines.pop("evaluate", None) or pipelines.pop("fit", None)
+        self._pipeline_bytes = drawn.held_bytes(tensors) if drawn else 0
+        self._pipeline_bytes += sum(each.held_bytes(()) for each in pipelines.values())
+        return self._pipeline_bytes + (self._reserve or 0)
 
     def _plan_step(self, step: Callable[[Any], Any]) -> PlannedFunction:
         model = self._model
@@ -137,20 +162,38 @@ class Limit:
             reserve=self._reserve_for,
             layers=lambda: _private.layer_names(model),
             reduces_retracing=True,
+            open_specs=lambda: self._batch_specs,
         )
         return PlannedFunction(subject, self._choose_plan)
 
     def _over_batches(self, planned: PlannedFunction) -> Callable[[Iterator[Any]], Any]:
         def run(batches: Iterator[Any]) -> Any:
+            if planned is self._training:
+                self._release("evaluate")
+            count = self._model.steps_per_execution
+            # Keras traces a loop over several steps with the dataset's shapes, not a batch's.
+            specs = getattr(batches, "element_spec", ()) if count > 1 else ()
+            self._batch_specs = tf.nest.flatten(specs, expand_composites=True)
             logs, has_run = None, False
-            for batch in itertools.islice(batches, self._model.steps_per_execution):
-                logs, has_run = planned(keras.tree.map_structure(_unless_absent, batch)), True
+            for batch in itertools.islice(batches, count):
+                logs, has_run = self._run(planned, batch), True
                 del batch  # before the next one is made
             if not has_run:
                 raise StopIteration
             return logs
 
         return run
+
+    def _run(self, planned: PlannedFunction, batch: Any) -> Any:
+        try:
+            return planned(keras.tree.map_structure(_unless_absent, batch))
+        except BudgetError as error:
+            if self._pipeline_bytes:
+                error.add_note(
+                    f"The input pipeline holds {_core.format_bytes(self._pipeline_bytes)}, which "
+                    "counts as reserve. Its buffers and its numbers of parallel calls set that."
+                )
+            raise
 
     def _make_train_function(self, force: bool = False) -> None:
         if force or self._model.train_function is None:
@@ -185,10 +228,10 @@ def limit_memory(
 ) -> Limit:
     """Change a Keras model in place, so that `fit` and `train_on_batch` stay within `budget`.
 
-    Call it before or after `compile`. `reserve` is set aside for batches that the input pipeline
-    holds ready, over all local replicas: by default two on the CPU. The other arguments are those
-    of `compile_step`. Training the model under a `GradientTape` of your own raises
-    `UnsupportedError`, unless that step is planned with `function`.
+    Call it before or after `compile`. What the input pipeline holds counts. `reserve` is set aside
+    for other tensors, over all local replicas. The other arguments are those of `compile_step`.
+    Training the model under a `GradientTape` of your own raises `UnsupportedError`, unless that
+    step is planned with `function`.
     """
     check_backend()
     if not isinstance(model, keras.Model):

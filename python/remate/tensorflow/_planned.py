@@ -54,7 +54,7 @@ def is_inside_a_plan() -> bool:
     return graph is not None
 
 
-def _trace(body: Callable[..., Any], template: Template) -> Any:
+def _trace(body: Callable[..., Any], template: Template, specs: Sequence[Any] = ()) -> Any:
     @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
     def enter(tensors: Sequence[Any]) -> Any:
         mark_trace()
@@ -64,7 +64,7 @@ def _trace(body: Callable[..., Any], template: Template) -> Any:
         args, kwargs = enter(tensors)
         return body(*args, **kwargs)
 
-    return tf.function(planned).get_concrete_function(template.tensor_specs)
+    return tf.function(planned).get_concrete_function(list(specs or template.tensor_specs))
 
 
 @dataclass(frozen=True)
@@ -83,6 +83,8 @@ class Subject:
     """The names of its Keras model and layers, by which reports group its ops."""
     reduces_retracing: bool = False
     """Its plain form has one trace for the first shape, and one for all the others."""
+    open_specs: Callable[[], Sequence[Any]] = tuple
+    """The specs that its plain form is traced with, if they are not the call's own."""
 
 
 def capture_call(
@@ -107,6 +109,8 @@ class _Variant:
     function: Function
     fixed_arguments: list[Any]
     has_late_arguments: bool
+    largest_reserve: int
+    """The most that can be set aside beside its plan."""
 
 
 class PlannedFunction:
@@ -154,8 +158,10 @@ class PlannedFunction:
         """Plan a call unless that has been done. Its tensors may be given as specs."""
         key, tensors = flatten_call(args, kwargs)
         variant = self._variants.get((key, strategy, self._subject.state()))
-        if variant is None:
-            variant = self._make_variant(strategy, Template(args, kwargs), tensors)
+        reserve = self._subject.reserve(tensors)
+        if variant is None or reserve > variant.largest_reserve:
+            template = Template(args, kwargs)
+            variant = self._make_variant(strategy, template, tensors, reserve, variant is not None)
             self._variants[key, strategy, self._subject.state()] = variant  # tracing builds layers
         self._latest = variant
         return variant, tensors
@@ -176,7 +182,9 @@ class PlannedFunction:
                 result.set_shape(traced.shape)
         return _private.pack_results(variant.traced, results)
 
-    def _make_variant(self, strategy: Any, template: Template, tensors: list[Any]) -> _Variant:
+    def _make_variant(
+        self, strategy: Any, template: Template, tensors: list[Any], reserve: int, is_again: bool
+    ) -> _Variant:
         if not tf.compat.v1.executing_eagerly_outside_functions():
             raise UnsupportedError("in a tf.compat.v1 graph, use remate.tensorflow.gradients")
         subject = self._subject
@@ -184,26 +192,58 @@ class PlannedFunction:
         def on_each_replica(*args: Any, **kwargs: Any) -> Any:
             return strategy.run(subject.body, args, kwargs)
 
+        body = subject.body if strategy is None else on_each_replica
+        plain_specs = self._plain_specs(template.tensor_specs)
+
+        def trace_plainly() -> Any:
+            return _trace(body, template, plain_specs).graph
+
         borrowed = tensors if all(type(each) is _private.EagerTensor for each in tensors) else []
         with _private.eager_mode():
-            traced = _trace(subject.body if strategy is None else on_each_replica, template)
+            traced = _trace(body, template)
             captured = self._capturer.capture(
                 traced,
                 subject.name,
                 probe=True,
                 tensors=borrowed,
                 variables=subject.variables(),
-                reserve=subject.reserve(tensors),
+                reserve=reserve,
                 layers=subject.layers(),
+                plain_graph=None if plain_specs == template.tensor_specs else trace_plainly,
             )
-            if subject.reduces_retracing and len(self._variants) >= 2:
+            if is_again or (subject.reduces_retracing and len(self._variants) >= 2):
                 for node in captured.nodes:
-                    _effects.refuse_if_seeded(node)
+                    _effects.refuse_if_seeded(node, is_new_shape=not is_again)
             batch_size = batch_size_of(spec.shape for spec in template.tensor_specs)
             plans = self._plan(captured, batch_size)
             function, fixed = captured.write(plans)
         is_late = bool(traced.graph.deferred_external_captures)
-        return _Variant(template, traced, captured.graphs[0], plans[0], function, fixed, is_late)
+        spare = len(plans) * min(plan.budget_bytes - plan.peak_bytes for plan in plans)
+        return _Variant(
+            template,
+            traced,
+            captured.graphs[0],
+            plans[0],
+            function,
+            fixed,
+            is_late,
+            reserve + spare,
+        )
+
+    def _plain_specs(self, own: list[Any]) -> list[Any]:
+        """The shapes that the plain function would be traced with."""
+        others = [self._subject.open_specs()]
+        if self._subject.reduces_retracing:
+            earlier = [variant.template.tensor_specs for variant in self._variants.values()]
+            others += [] if earlier[:1] == [own] else earlier
+        specs = own
+        for other in others:
+            if [getattr(each, "dtype", None) for each in other] == [each.dtype for each in own]:
+                specs = [
+                    tf.TensorSpec(spec.shape.most_specific_compatible_shape(each.shape), spec.dtype)
+                    for spec, each in zip(specs, other, strict=True)
+                ]
+        return specs
 
     def _plan(self, captured: Captured, batch_size: int | None) -> list[_core.Plan]:
         sharers = 1 if _device.on_gpu() else len(captured.graphs)

@@ -94,9 +94,8 @@ class Prober:
             if node.probe.is_view:
                 node.outputs[0].view_of = node.inputs[0]
         for node in nodes:
-            # Running the user's Python an extra time would change its state.
-            if node.kind == "EagerPyFunc" and _touched_bytes(node) >= _SMALLEST_REUSED:
-                reason = "a tf.py_function can allocate tensors, unlike a tf.numpy_function"
+            reason = _effects.why_unmeasured(node)
+            if reason and _touched_bytes(node) >= _SMALLEST_REUSED:
                 node.probe = assume_probe(f"op '{node.name}'", _touched_bytes(node), reason)
 
     def _complete(self, nodes: dict[str, Node], batch: Mapping[Value, Any]) -> None:
