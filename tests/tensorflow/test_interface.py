@@ -51,6 +51,25 @@ def test_impossible_budget_changes_nothing_and_names_one_that_works():
     assert peak <= caught.value.smallest_budget
 
 
+def test_a_retry_after_a_refusal_trains_as_a_first_try_would():
+    """The refused call has built the layers and the optimizer, and has probed the random ops."""
+
+    def train(*, is_refused_first):
+        keras.utils.set_random_seed(0)
+        noise = layers.Lambda(lambda x: x * tf.random.uniform(tf.shape(x)), lambda shape: shape)
+        stack = [layers.Dense(8), layers.BatchNormalization(), layers.Dropout(0.5), noise]
+        model, optimizer = keras.Sequential(stack), keras.optimizers.Adam()
+        batch = floats(16, 4), floats(16, 8)
+        if is_refused_first:
+            with pytest.raises(remate.BudgetError):
+                compile_step(model, "mse", optimizer, 1000)(*batch)
+        compile_step(model, "mse", optimizer, "1MiB", verbose=0)(*batch)
+        state = [each.numpy().tobytes() for each in model.variables + optimizer.variables]
+        return state, float(tf.random.uniform(())), float(keras.random.uniform(()))
+
+    assert train(is_refused_first=True) == train(is_refused_first=False)
+
+
 def test_batch_too_large_for_the_budget_is_refused():
     trainee = Trainee(*perceptron())
     step = trainee.compile("2MiB")
