@@ -79,7 +79,7 @@ check-builds: setup
 	@$(MAKE) $(SIDE_BY_SIDE) $(CHECKED_BUILDS) test-install
 
 test-samples: everything
-	REMATE_TEST_SAMPLES=all OMP_NUM_THREADS=1 $(PYTEST) -n $(JOBS) tests/torch/test_op_samples.py
+	REMATE_TEST_SAMPLES=all OMP_NUM_THREADS=1 $(PYTEST) -n $(JOBS) tests/torch/test_op_samples.py tests/torch/test_divergence.py
 
 $(CHECKED_BUILDS): .venv/.build-tools
 	MAKEFLAGS= cmake --preset $@ --log-level=WARNING

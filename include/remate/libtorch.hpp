@@ -45,8 +45,7 @@ class AnyStep {
  public:
   using Loss = std::function<at::Tensor(const std::vector<at::Tensor>& batch)>;
 
-  // `loss` runs the model on a batch. It is called once for each new shape, on tensors without
-  // data.
+  // `loss` runs the model on a batch. It is called once a step, on tensors without data.
   AnyStep(std::shared_ptr<torch::nn::Module> model, Loss loss, torch::optim::Optimizer& optimizer,
           const Options& options = {});
   AnyStep(AnyStep&&) noexcept;
@@ -62,7 +61,7 @@ class AnyStep {
   const Graph& graph() const;
   std::string table() const;
 
-  // Capture anew on the next call: for when an option that `forward` reads has changed.
+  // Drops the plans, and the tensors that only they hold.
   void forget();
 
  private:

@@ -72,8 +72,12 @@ void bind_capture(nb::module_& module) {
           "lower",
           [](const Capture& capture, const BoundPlan& plan) { return lower(capture, plan.steps); },
           "plan"_a);
+  nb::enum_<Rounding>(module, "Rounding")
+      .value("NONE", Rounding::none)
+      .value("CUDA", Rounding::cuda);
+  module.def("block_bytes", &block_bytes, "bytes"_a, "rounding"_a);
   nb::class_<GraphBuilder>(module, "GraphBuilder")
-      .def(nb::init<>())
+      .def(nb::init<Rounding>(), "rounding"_a = Rounding::none)
       .def("add_resident", &GraphBuilder::add_resident, "name"_a, "value"_a)
       .def("add_node", &GraphBuilder::add_node, "record"_a)
       .def("build", &GraphBuilder::build, "name"_a, "results"_a, "kept"_a);
@@ -102,6 +106,7 @@ void bind_capture(nb::module_& module) {
       .def_ro("has_own_random_state", &AtenRule::has_own_random_state)
       .def_ro("hides_view", &AtenRule::hides_view)
       .def_ro("has_erratic_workspace", &AtenRule::has_erratic_workspace)
+      .def_ro("picks", &AtenRule::picks)
       .def_ro("only_allocates", &AtenRule::only_allocates);
   module.def("aten_rule", &aten_rule, "kind"_a);
 }

@@ -44,6 +44,7 @@ void bind_runtime(nb::module_& module) {
             return BoundPlan{planner.choose(*graph, usable_bytes, orders, is_revision), graph};
           },
           "graph"_a, "usable_bytes"_a, "orders"_a, "is_revision"_a = false)
+      .def("known_bytes", &StepPlanner::known_bytes, "usable_bytes"_a)
       .def_prop_ro("searches", &StepPlanner::searches);
   module.def("read_cache", &read_cache, "key"_a);
   module.def("write_cache", &write_cache, "key"_a, "value"_a);
@@ -64,6 +65,13 @@ void bind_runtime(nb::module_& module) {
 
   module.def("automatic_budget", &automatic_budget, "usable_bytes"_a);
   module.def("free_host_bytes", [] { return free_host_bytes(); });
+  module.def(
+      "begin_heap_watch",
+      [](const BoundPlan* plan) {
+        plan != nullptr ? begin_heap_watch(*plan) : begin_heap_watch({});
+      },
+      "plan"_a.none());
+  module.def("watch_heap", &watch_heap, "allocated"_a);
   module.def("trim_heap", &trim_heap);
   module.def("fit_heap_to", &fit_heap_to, "step_bytes"_a);
   module.def(

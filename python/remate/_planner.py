@@ -1,8 +1,10 @@
 """Plans a front end's graphs under one budget, and says what it did."""
 
+import contextlib
 from collections.abc import Callable
 
 from remate import _core
+from remate._errors import BudgetError
 
 _NOTABLY_LARGER = 1.1  # or sequences that grow a little would each print a table
 
@@ -73,6 +75,17 @@ class Planner:
     def estimate(self, graph: _core.Graph, usable_bytes: Callable[[], int]) -> _core.Plan:
         planner = _core.StepPlanner(self._budget)
         return planner.plan(graph, usable_bytes, self._time_limit, self._seed)
+
+    def known_budget(self, usable_bytes: Callable[[], int]) -> int:
+        return self._planner.known_bytes(usable_bytes)
+
+    def plan_apart(self, graph: _core.Graph, budget: int) -> _core.Plan:
+        """Within that budget if it can be, and else the smallest. The user's stays as it is."""
+        options = int, self._time_limit, self._seed
+        if budget:
+            with contextlib.suppress(BudgetError):
+                return _core.StepPlanner(budget).plan(graph, *options)
+        return _core.StepPlanner("min").plan(graph, *options)
 
     def show(self, plan: _core.Plan) -> _core.Plan:
         is_news = plan.plain_peak_bytes > _NOTABLY_LARGER * self._largest_shown

@@ -27,6 +27,7 @@ AtenRule aten_rule(std::string_view kind) {
       .hides_view = is_among({"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}),
       .only_allocates = is_among({"empty", "empty_like", "empty_strided", "empty_permuted",
                                   "new_empty", "new_empty_strided"}),
+      .picks = is_among({"index", "index_select", "gather", "take", "embedding"}),
       // Pivots count from one.
       .rejects_zeros =
           is_among({"multinomial", "_standard_gamma", "_sample_dirichlet", "_assert_async",

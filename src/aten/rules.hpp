@@ -24,6 +24,8 @@ struct AtenRule {
   bool hides_view = false;
   // Its output is memory that nothing has written yet.
   bool only_allocates = false;
+  // It reads a few elements of its first argument, which may be a whole dataset.
+  bool picks = false;
   // Zeros are outside its domain, and on CUDA a failed check ends the context, so it is probed on
   // ones.
   bool rejects_zeros = false;

@@ -64,7 +64,7 @@ bool touches(const Op& op, const Predicate& is_chosen) {
 std::vector<bool> follows_from_batch(const Graph& graph) {
   std::vector<bool> follows(graph.tensors.size());
   for (std::size_t id = 0; id < follows.size(); ++id) {
-    follows[id] = graph.tensors[id].name == batch_tensor_name;
+    follows[id] = is_made_of_batch(graph.tensors[id].name);
   }
   const bool is_named = std::find(follows.begin(), follows.end(), true) != follows.end();
   for (const Op& op : graph.ops) {
@@ -150,13 +150,18 @@ BatchScaling::BatchScaling(const Graph& graph, BatchSize batch) : graph_(graph),
   const std::vector<bool> fixed = shaped_like_weights(graph);
   for (std::size_t id = 0; id < graph.tensors.size(); ++id) {
     const Bytes bytes = graph.tensors[id].bytes;
-    const bool grows = follows[id] && !fixed[id] && bytes % batch == 0;
+    const bool is_sum = is_made_of_batch(graph.tensors[id].name);
+    const bool grows = follows[id] && !fixed[id] && (is_sum || bytes % batch == 0);
     tensors_.push_back({grows ? static_cast<double>(bytes) / batch : 0});
+  }
+  Bytes casts = 0;  // the caller's own code may hold all that is made of weights alone
+  for (const Op& op : graph.ops) {
+    for (const TensorId id : op.outputs) casts += follows[id] ? 0 : graph.tensors[id].bytes;
   }
   // A kernel's workspace is taken to hold a copy of its weights first.
   for (const Op& op : graph.ops) {
-    Bytes rest = op.workspace;
-    bool grows = false;
+    bool grows = op.barrier && op.phase == Phase::forward;
+    Bytes rest = op.workspace - (grows ? std::min(op.workspace, casts) : 0);
     for (const auto* ids : {&op.inputs, &op.outputs}) {
       for (const TensorId id : *ids) {
         grows = grows || tensors_[id].slope > 0;

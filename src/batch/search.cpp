@@ -8,6 +8,7 @@
 #include "graph/text.hpp"
 #include "planner/planner.hpp"
 #include "planner/refusal.hpp"
+#include "schedule/problem.hpp"
 #include "schedule/simulate.hpp"
 
 namespace remate {
@@ -128,12 +129,22 @@ BatchLimit safe_largest_batch(const BatchScaling& scaling, Bytes budget,
   refuse_one_sample(scaling, budget, options);
 }
 
-BatchLimit estimate_largest_batch(const Graph& graph, BatchSize batch, const Plan& smallest,
-                                  Bytes budget) {
+BatchSize estimate_largest_batch(const Graph& graph, BatchSize batch, const Plan& smallest,
+                                 Bytes budget) {
   const BatchScaling scaling(graph, batch);
-  const BatchSize plain_batch = reach_of(scaling, plain_steps(graph), budget);
-  return {std::max(plain_batch, reach_of(scaling, smallest.steps, budget)), plain_batch,
-          smallest.overhead};
+  BatchSize low = 0;
+  for (BatchSize high = batch; high - low > 1;) {
+    const BatchSize middle = (low + high) / 2;
+    (simulate(scaling.at(middle), smallest.steps).peak_bytes <= budget ? low : high) = middle;
+  }
+  // Workspace is only roughly in proportion, and the smaller batch has a search of its own.
+  return low - low / 64;
+}
+
+Bytes least_for_one_sample(const Graph& graph, BatchSize batch) {
+  Graph one = BatchScaling(graph, batch).at(1);
+  for (Op& op : one.ops) op.workspace = 0;
+  return largest_op_memory(make_problem(one));
 }
 
 }  // namespace remate

@@ -13,6 +13,7 @@ namespace remate {
 
 ValueId GraphBuilder::add_resident(std::string name, ValueRecord value) {
   const auto id = static_cast<ValueId>(values_.size());
+  value.bytes = block_bytes(value.bytes, rounding_);
   values_.push_back({.record = std::move(value), .storage = id});
   resident_names_[id] = std::move(name);
   return id;
@@ -44,7 +45,9 @@ std::vector<ValueId> GraphBuilder::add_node(NodeRecord record) {
 
   const auto first_output = static_cast<ValueId>(values_.size());
   std::vector<ValueId> outputs;
-  for (const ValueRecord& output : record.outputs) {
+  record.workspace = block_bytes(record.workspace, rounding_);
+  for (ValueRecord& output : record.outputs) {
+    if (!is_view) output.bytes = block_bytes(output.bytes, rounding_);
     outputs.push_back(static_cast<ValueId>(values_.size()));
     const ValueId storage = output.view_of ? values_[*output.view_of].storage : outputs.back();
     values_.push_back({.record = output, .node = id, .storage = storage});

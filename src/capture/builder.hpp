@@ -50,6 +50,8 @@ struct Capture {
 
 class GraphBuilder {
  public:
+  explicit GraphBuilder(Rounding rounding = Rounding::none) : rounding_(rounding) {}
+
   ValueId add_resident(std::string name, ValueRecord value);
 
   // Returns the ids of its outputs. Nodes are numbered from 0 in the order of these calls.
@@ -63,6 +65,7 @@ class GraphBuilder {
  private:
   void check_values(const std::vector<ValueId>& ids, const std::string& user) const;
 
+  Rounding rounding_;
   std::vector<Value> values_;
   std::vector<Node> nodes_;
   std::map<ValueId, std::string> resident_names_;

@@ -13,6 +13,17 @@ namespace remate {
 using ValueId = std::int32_t;  // a framework's tensor: a storage or a view of one
 using NodeId = std::int32_t;   // a framework's op, views included
 
+// How an allocator turns a request into a block.
+enum class Rounding : std::uint8_t { none, cuda };
+
+// The most that a request can take. PyTorch's CUDA allocator rounds up to 512 bytes, and does not
+// split off a rest of up to 1 MiB from a block for more than that.
+constexpr Bytes block_bytes(Bytes bytes, Rounding rounding) {
+  constexpr Bytes unit = 512, large = 1 << 20;
+  if (rounding == Rounding::none || bytes <= 0) return bytes;
+  return (bytes + unit - 1) / unit * unit + (bytes > large ? large : 0);
+}
+
 struct ValueRecord {
   std::vector<std::int64_t> shape;
   Bytes bytes = 0;                 // of its storage; of its own elements if it is a view

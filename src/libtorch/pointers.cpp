@@ -43,6 +43,14 @@ bool is_sealed(const c10::Storage& storage) {
   return storage.unsafeGetStorageImpl()->throw_on_immutable_data_ptr();
 }
 
+void fill(const c10::Storage& ghost, const at::Tensor& real) {
+  const auto release = [](void* owner) { delete static_cast<c10::Storage*>(owner); };
+  const c10::Storage& storage = real.storage();
+  unseal(ghost);
+  ghost.set_data_ptr_noswap(
+      {storage.mutable_data(), new c10::Storage(storage), release, real.device()});
+}
+
 Unsealed::Unsealed(const std::vector<at::Tensor>& tensors) {
   for (const at::Tensor& tensor : tensors) {
     if (!tensor.defined() || !is_sealed(tensor.storage())) continue;

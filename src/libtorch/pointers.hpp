@@ -12,6 +12,9 @@ void seal(const c10::Storage& storage);
 void unseal(const c10::Storage& storage);
 bool is_sealed(const c10::Storage& storage);
 
+// Gives a ghost's storage the memory of `real`, which it keeps alive.
+void fill(const c10::Storage& ghost, const at::Tensor& real);
+
 // Lifts the seals of these tensors while it lives. Undefined ones are skipped.
 class Unsealed {
  public:

@@ -1,6 +1,7 @@
 #include "libtorch/recorder.hpp"
 
 #include <c10/util/ScopeExit.h>
+#include <c10/util/hash.h>
 #include <c10/util/strides.h>
 #include <torch/library.h>
 
@@ -73,8 +74,8 @@ void refuse_if_short_lived(const at::Tensor& constant) {
   const c10::Storage& storage = constant.storage();
   if (is_sealed(storage)) {
     throw UnsupportedError(
-        "the step uses a tensor that it kept from an earlier capture, which has no values: make "
-        "it before the first step, and change it only in place");
+        "the step uses a tensor that it kept from an earlier step, and that has no values: keep a "
+        "detached clone() of it");
   }
   if (storage.nbytes() > 0 && storage.data_ptr().get_context() == nullptr) {
     throw UnsupportedError(
@@ -130,7 +131,35 @@ Recorder::Root& Recorder::root_of(const at::Tensor& tensor) {
   if (const auto known = roots_.find(storage_of(tensor)); known != roots_.end())
     return known->second;
   refuse_if_short_lived(tensor);
+  // A number in a call becomes a new tensor each time, so only its value tells it from another.
+  const bool is_number = tensor.dim() == 0 && tensor.is_cpu() && !tensor.requires_grad();
+  const std::size_t identity =
+      is_number ? std::hash<std::string_view>()(
+                      {static_cast<const char*>(tensor.const_data_ptr()), tensor.nbytes()})
+                : c10::get_hash(storage_of(tensor));
+  signature_ = c10::hash_combine(signature_, identity);
   return add_resident("constant", tensor);
+}
+
+void Recorder::sign(const Call& call, const Tensors& inputs) {
+  signature_ = c10::hash_combine(signature_, c10::get_hash(call.key(inputs)));
+  for (const at::Tensor& input : inputs) {
+    const ValueId value = root_of(input).value;
+    signature_ = c10::hash_combine(
+        signature_, c10::get_hash(value, input.storage_offset(), input.requires_grad()));
+  }
+  for (const at::Generator& generator : call.generators(inputs, device_)) {
+    signature_ = c10::hash_combine(signature_, c10::get_hash(generator.unsafeGetGeneratorImpl()));
+  }
+}
+
+std::map<ValueId, c10::Storage> Recorder::living_ghosts() const {
+  std::map<ValueId, c10::Storage> living;
+  for (const auto& [address, root] : roots_) {
+    auto storage = root.real.defined() ? nullptr : root.storage.lock();
+    if (storage) living.emplace(root.value, c10::Storage(std::move(storage)));
+  }
+  return living;
 }
 
 at::Tensor Recorder::real_for(const Call& call, const at::Tensor& tensor) {
@@ -280,11 +309,11 @@ void Recorder::intercept(const c10::OperatorHandle& op, torch::jit::Stack& stack
   Tensors inputs;
   const Call call(op, stack, inputs);
   torch::jit::Stack results;
+  sign(call, inputs);
   if (call.name() == "aten::equal") {
     results = {add_comparison(call, inputs)};
   } else {
     refuse_if_data_matters(call, inputs);
-    if (call.only_views()) root_of(inputs.front());
     results = call.only_views() ? call(inputs) : add_call(call, inputs);
   }
   stack.insert(stack.end(), results.begin(), results.end());

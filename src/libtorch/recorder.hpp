@@ -33,6 +33,12 @@ class Recorder {
   // A value that can be a weight's gradient: in the weight's layout, and with a storage of its own.
   ValueId own_gradient(const at::Tensor& gradient, const at::Tensor& weight);
 
+  // Equal for two captures that have made the same calls so far, on the same constants.
+  std::int64_t signature() const { return static_cast<std::int64_t>(signature_); }
+
+  // The storages of the ghosts that were made in the step and still exist, by their values.
+  std::map<ValueId, c10::Storage> living_ghosts() const;
+
   void intercept(const c10::OperatorHandle& op, torch::jit::Stack& stack);
 
  private:
@@ -54,6 +60,7 @@ class Recorder {
 
   Root& add_root(const at::Tensor& tensor, ValueId value);
   Root& add_resident(const std::string& name, const at::Tensor& tensor);
+  void sign(const Call& call, const Tensors& inputs);
   Root& root_of(const at::Tensor& tensor);
   at::Tensor real_for(const Call& call, const at::Tensor& tensor);
   const Finding& probe(const Call& call, const Tensors& inputs);
@@ -64,6 +71,7 @@ class Recorder {
   Trace& trace_;
   Prober& prober_;
   at::Device device_;
+  std::size_t signature_ = 0;
   Phase phase_ = Phase::forward;
   std::string layer_;  // of the weight that was read last
   std::map<const c10::StorageImpl*, Root> roots_;

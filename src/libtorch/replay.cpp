@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "libtorch/layout.hpp"
+#include "runtime/heap.hpp"
 
 namespace remate::libtorch {
 
@@ -15,6 +16,12 @@ Replay::Replay(Program program, Trace trace)
       slot_count_(residents_.size()) {
   for (const Instruction& instruction : program_.instructions)
     slot_count_ += instruction.outputs.size();
+}
+
+bool Replay::is_stale() const {
+  return std::ranges::any_of(residents_, [](const at::Tensor& each) {
+    return each.defined() && each.dim() > 0 && each.use_count() == 1 && each.storage().unique();
+  });
 }
 
 void Replay::perform(const Instruction& instruction, Slots& slots) const {
@@ -35,10 +42,11 @@ void Replay::perform(const Instruction& instruction, Slots& slots) const {
     Tensors made = actions_[node].run(given, repeat);
     for (std::size_t at = 0; at < outputs.size(); ++at)
       slots.tensors[outputs[at]] = std::move(made[at]);
+    for (const Slot slot : outputs) watch_heap(static_cast<Bytes>(slots.tensors[slot].nbytes()));
   }
 }
 
-at::Tensor Replay::operator()(const Tensors& batch) const {
+Tensors Replay::operator()(const Tensors& batch) const {
   // The recorded ops have their casts and their gradients' ops among them.
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   const c10::impl::ExcludeDispatchKeyGuard no_casts(c10::autocast_dispatch_keyset);
@@ -46,7 +54,9 @@ at::Tensor Replay::operator()(const Tensors& batch) const {
   slots.tensors.resize(slot_count_);
   std::ranges::copy(batch, slots.tensors.begin());
   for (const Instruction& instruction : program_.instructions) perform(instruction, slots);
-  return slots.tensors[program_.results.front()];
+  Tensors results;
+  for (const Slot slot : program_.results) results.push_back(slots.tensors[slot]);
+  return results;
 }
 
 }  // namespace remate::libtorch

@@ -14,8 +14,11 @@ class Replay {
  public:
   Replay(Program program, Trace trace);
 
-  // Returns the program's first result.
-  at::Tensor operator()(const Tensors& batch) const;
+  // Whether it alone keeps a tensor that the model has let go of, outside any budget.
+  bool is_stale() const;
+
+  // Returns the loss, and then the tensors that escape.
+  Tensors operator()(const Tensors& batch) const;
 
  private:
   struct Slots {

@@ -1,13 +1,18 @@
-// Captures, plans and runs the step, once more for each new shape.
+// Captures, plans and runs the step. Forward is captured on every call, since it may read anything,
+// and the rest only if no earlier step has made the same calls.
 #include <ATen/Context.h>
 #include <ATen/autocast_mode.h>
 #include <c10/core/AutogradState.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/autograd.h>
+#include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/variable.h>
 
 #include <iostream>
+#include <list>
+#include <unordered_set>
 
+#include "libtorch/pointers.hpp"
 #include "libtorch/random_state.hpp"
 #include "libtorch/recorder.hpp"
 #include "libtorch/replay.hpp"
@@ -24,6 +29,8 @@ namespace {
 constexpr const char* baseline = "plain libtorch";
 constexpr Bytes bookkeeping_bytes = 16 << 10;   // a generator's state, and the optimizer's scalars
 constexpr Bytes cuda_library_bytes = 68 << 20;  // cuBLAS's workspace
+
+constexpr std::size_t most_variants = 32;
 
 using Numbers = std::vector<std::int64_t>;
 
@@ -53,14 +60,42 @@ void check_batch(const Tensors& batch) {
   }
 }
 
+// Whether backward runs code of the user's, which may read what forward does not.
+bool has_users_backward(const at::Tensor& loss) {
+  std::vector<torch::autograd::Node*> waiting{loss.grad_fn().get()};
+  std::unordered_set<const torch::autograd::Node*> seen{nullptr};
+  while (!waiting.empty()) {
+    torch::autograd::Node* const node = waiting.back();
+    waiting.pop_back();
+    if (!seen.insert(node).second) continue;
+    const std::string_view type = typeid(*node).name();
+    const bool is_own = type.starts_with("N5torch8autograd") && type.find("CppNode") == type.npos;
+    const bool has_hooks = !node->tensor_pre_hooks().empty() || !node->pre_hooks().empty() ||
+                           !node->post_hooks().empty();
+    if (!is_own || has_hooks) return true;
+    for (const auto& edge : node->next_edges()) waiting.push_back(edge.function.get());
+  }
+  return false;
+}
+
 }  // namespace
 
 class AnyStep::State {
  public:
   struct Variant {
+    Numbers key;
+    std::vector<ValueId> escaped;  // the step's own code keeps these, as it does a cached mask
     Graph graph;
     Plan plan;
     Replay replay;
+  };
+
+  struct Captured {
+    Trace trace;
+    Numbers key;
+    std::map<ValueId, c10::Storage> ghosts;  // those that the step's own code has kept
+    ValueId loss = 0;
+    bool is_known = false;  // so the trace is not whole
   };
 
   State(std::shared_ptr<torch::nn::Module> model, Loss loss, torch::optim::Optimizer& optimizer,
@@ -75,26 +110,53 @@ class AnyStep::State {
     check_batch(batch);
     const Tensors weights = weights_of(optimizer_);
     for (const at::Tensor& weight : weights) weight.mutable_grad().reset();
-    Numbers key = situation(batch, weights);
-    auto found = variants_.find(key);
-    if (found == variants_.end()) {
-      found = variants_.emplace(std::move(key), make_variant(batch, weights)).first;
+    const at::Device device = weights.empty() ? at::kCPU : weights.front().device();
+    if (!device.is_cpu() && !device.is_cuda()) {
+      throw UnsupportedError("Remate plans for the CPU or for one CUDA device, not for " +
+                             device.str());
     }
-    latest_ = &found->second;
-    return latest_->replay(batch);
+    stop_cudnn_trials(device);
+    Captured captured = capture_without_draws(batch, weights, device);
+    if (captured.is_known) {
+      variants_.splice(variants_.begin(), variants_, find(captured.key));
+    } else {
+      variants_.push_front(make_variant(captured, weights, device));
+      if (variants_.size() > most_variants) variants_.pop_back();
+    }
+    const Variant& variant = variants_.front();
+    variants_.remove_if(
+        [&](const Variant& each) { return &each != &variant && each.replay.is_stale(); });
+    if (device.is_cpu()) begin_heap_watch(variant.plan);
+    const Tensors results = variant.replay(batch);
+    for (std::size_t at = 0; at < variant.escaped.size(); ++at) {
+      const auto ghost = captured.ghosts.find(variant.escaped[at]);
+      if (ghost != captured.ghosts.end()) fill(ghost->second, results[1 + at]);
+    }
+    return results.front();
   }
 
   const Variant& latest() const {
-    if (latest_ == nullptr) throw InputError("the step has no plan before its first call");
-    return *latest_;
+    if (variants_.empty()) throw InputError("the step has no plan before its first call");
+    return variants_.front();
   }
 
-  void forget() {
-    latest_ = nullptr;
-    variants_.clear();
-  }
+  void forget() { variants_.clear(); }
 
  private:
+  std::list<Variant>::iterator find(const Numbers& key) {
+    return std::ranges::find(variants_, key, &Variant::key);
+  }
+
+  void stop_cudnn_trials(at::Device device) const {
+    if (!device.is_cuda() || !at::globalContext().benchmarkCuDNN()) return;
+    at::globalContext().setBenchmarkCuDNN(false);
+    if (options_.verbose > 0) {
+      std::cout
+          << "Remate: cuDNN's benchmark is now off, since its trials take all the free memory."
+          << std::endl;
+    }
+  }
+
   // All that a capture depends on and that can be seen from outside.
   Numbers situation(const Tensors& batch, const Tensors& weights) {
     Numbers numbers = settings_of(optimizer_);
@@ -113,8 +175,9 @@ class AnyStep::State {
     return numbers;
   }
 
-  // Returns the loss.
-  ValueId capture(Trace& trace, const Tensors& batch, const Tensors& weights, at::Device device) {
+  void capture(Captured& captured, const Tensors& batch, const Tensors& weights,
+               at::Device device) {
+    Trace& trace = captured.trace;
     Recorder recorder(trace, prober_, device);
     Tensors ghosts;
     for (const at::Tensor& tensor : batch) ghosts.push_back(recorder.add_batch(tensor));
@@ -143,12 +206,23 @@ class AnyStep::State {
     at::Tensor loss;
     recorder.record(Phase::forward, [&] { loss = loss_(ghosts); });
     if (!loss.defined() || loss.numel() != 1) throw InputError("the loss must have one element");
+    captured.loss = recorder.value_of(loss);
+    captured.key = situation(batch, weights);
+    const auto is_known = [&] {
+      captured.key.insert(captured.key.end(), {recorder.signature(), captured.loss});
+      captured.is_known = find(captured.key) != variants_.end();
+      if (captured.is_known) captured.ghosts = recorder.living_ghosts();
+      return captured.is_known;
+    };
+    const bool may_differ_later = has_users_backward(loss);
+    if (!may_differ_later && is_known()) return;
     Tensors gradients;
     recorder.record(Phase::backward, [&] {
       const c10::impl::ExcludeDispatchKeyGuard no_casts(c10::autocast_dispatch_keyset);
       if (!loss.requires_grad() || wanted.empty()) return;
       gradients = torch::autograd::grad({loss}, wanted, {}, false, false, true);
     });
+    if (may_differ_later && is_known()) return;
     std::vector<Trained> trained;
     for (std::size_t at = 0; at < gradients.size(); ++at) {
       if (!gradients[at].defined()) continue;
@@ -156,22 +230,23 @@ class AnyStep::State {
       trained.push_back({wanted[at], recorder.value_of(wanted[at]), gradient});
     }
     if (trained.empty()) throw InputError("the loss depends on none of the optimizer's parameters");
-    const ValueId result = recorder.value_of(loss);
     add_update(trace, optimizer_, trained, options_.optimizer_bytes);
-    return result;
+    loss.reset();
+    gradients.clear();
+    at::autocast::clear_cache();
+    captured.ghosts = recorder.living_ghosts();
   }
 
   // Code that seeds or draws outside any op would do so in the capture only. A data loader's thread
   // moves the generator too, but it has filled its queue by the second try.
-  std::pair<Trace, ValueId> capture_without_draws(const Tensors& batch, const Tensors& weights,
-                                                  at::Device device) {
+  Captured capture_without_draws(const Tensors& batch, const Tensors& weights, at::Device device) {
     at::Context& context = at::globalContext();
     const RandomState before(
         {context.defaultGenerator(at::kCPU), context.defaultGenerator(device)});
     for (int tries = 0; tries < 2; ++tries) {
-      Trace trace;
-      const ValueId loss = capture(trace, batch, weights, device);
-      if (before.is_current()) return {std::move(trace), loss};
+      Captured captured{{GraphBuilder(device.is_cuda() ? Rounding::cuda : Rounding::none)}};
+      capture(captured, batch, weights, device);
+      if (captured.is_known || before.is_current()) return captured;
       before.restore();
     }
     throw UnsupportedError(
@@ -180,16 +255,13 @@ class AnyStep::State {
         "let no other thread draw during the first step");
   }
 
-  Variant make_variant(const Tensors& batch, const Tensors& weights) {
-    const at::Device device = weights.empty() ? at::kCPU : weights.front().device();
-    if (!device.is_cpu() && !device.is_cuda()) {
-      throw UnsupportedError("Remate plans for the CPU or for one CUDA device, not for " +
-                             device.str());
-    }
-    auto [trace, loss] = capture_without_draws(batch, weights, device);
+  Variant make_variant(Captured& recorded, const Tensors& weights, at::Device device) {
+    Trace& trace = recorded.trace;
+    std::vector<ValueId> results{recorded.loss};
+    for (const auto& [value, storage] : recorded.ghosts) results.push_back(value);
     trace.add_resident("bookkeeping",
                        {.bytes = bookkeeping_bytes + (device.is_cuda() ? cuda_library_bytes : 0)});
-    Capture captured = trace.builder.build(model_->name(), {loss});
+    Capture captured = trace.builder.build(model_->name(), results);
 
     Bytes own_bytes = 0;
     for (const at::Tensor& weight : weights) own_bytes += static_cast<Bytes>(weight.nbytes());
@@ -207,7 +279,11 @@ class AnyStep::State {
     }
     largest_shown_ = std::max(largest_shown_, plan.plain_peak_bytes);
     Replay replay(lower(captured, plan.steps), std::move(trace));
-    return {std::move(captured.graph), std::move(plan), std::move(replay)};
+    return {recorded.key,
+            {results.begin() + 1, results.end()},
+            std::move(captured.graph),
+            std::move(plan),
+            std::move(replay)};
   }
 
   std::shared_ptr<torch::nn::Module> model_;
@@ -216,8 +292,7 @@ class AnyStep::State {
   Options options_;
   StepPlanner planner_;
   Prober prober_;
-  std::map<Numbers, Variant> variants_;
-  const Variant* latest_ = nullptr;
+  std::list<Variant> variants_;  // the latest first
   Bytes largest_shown_ = 0;
 };
 

@@ -26,27 +26,27 @@ std::string suggest_unit(Bytes budget, const Plan& smallest) {
 
 }  // namespace
 
-BudgetError refuse_budget(const Graph& graph, Bytes budget, const Plan& smallest, bool proven) {
+BudgetError refuse_budget(const Graph& graph, Bytes budget, const Plan& smallest, bool proven,
+                          const std::optional<std::string>& remedy) {
   // Rounded up, so that the share works as a budget too.
   const double percent = std::ceil(1000.0L * smallest.peak_bytes / smallest.plain_peak_bytes) / 10;
-  const bool resident_too_large = smallest.resident_bytes >= budget;
   const bool by_default = smallest.solver == "auto";
+  const std::string other =
+      remedy.value_or(smallest.resident_bytes >= budget ? "a smaller model or optimizer state"
+                      : by_default || proven            ? "a smaller batch"
+                                                        : "solver 'auto'");
   const std::string verdict =
       proven       ? "no plan fits"
       : by_default ? "no plan was found for"
                    : fmt::format("solver {} found no plan for", quote(smallest.solver));
   return {
-      fmt::format(
-          "{} a budget of {} ({} bytes){}.{} The smallest budget found is {} bytes ({}, "
-          "{:.1f}% of the plain peak): {} is resident{}. Ask for that budget or 'min', or use "
-          "{}.",
-          verdict, format_bytes(budget), budget,
-          proven ? ": it is proven impossible" : ", though one may exist",
-          suggest_unit(budget, smallest), smallest.peak_bytes, format_bytes(smallest.peak_bytes),
-          percent, format_bytes(smallest.resident_bytes), describe_peak(graph, smallest),
-          resident_too_large     ? "a smaller model or optimizer state"
-          : by_default || proven ? "a smaller batch"
-                                 : "solver 'auto'"),
+      fmt::format("{} a budget of {} ({} bytes){}.{} The smallest budget found is {} bytes ({}, "
+                  "{:.1f}% of the plain peak): {} is resident{}. Ask for that budget or 'min'{}.",
+                  verdict, format_bytes(budget), budget,
+                  proven ? ": it is proven impossible" : ", though one may exist",
+                  suggest_unit(budget, smallest), smallest.peak_bytes,
+                  format_bytes(smallest.peak_bytes), percent, format_bytes(smallest.resident_bytes),
+                  describe_peak(graph, smallest), other.empty() ? "" : ", or use " + other),
       smallest.peak_bytes, proven};
 }
 

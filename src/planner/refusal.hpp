@@ -7,6 +7,8 @@
 namespace remate {
 
 // `smallest` is the verified plan with the lowest peak found. `proven` says that none can fit.
-BudgetError refuse_budget(const Graph& graph, Bytes budget, const Plan& smallest, bool proven);
+// `remedy` is what to use in place of a larger budget, and is empty if nothing else would help.
+BudgetError refuse_budget(const Graph& graph, Bytes budget, const Plan& smallest, bool proven,
+                          const std::optional<std::string>& remedy = {});
 
 }  // namespace remate

@@ -1,6 +1,7 @@
 #include "report/occupancy.hpp"
 
 #include <algorithm>
+#include <array>
 
 #include "graph/structure.hpp"
 
@@ -14,8 +15,9 @@ Role role_of_output(Phase phase) {
 
 // The front ends give these names to memory whose use the ops do not show.
 Role role_of_resident(std::string_view name, bool only_for_update) {
-  if (name == batch_tensor_name || name == "earlier passes") return Role::activations;
-  if (name == "bookkeeping" || name == "reserve" || name == "buffers for a replay") {
+  if (is_made_of_batch(name)) return Role::activations;
+  if (name == "bookkeeping" || name == "the allocator's rounding" || name == "reserve" ||
+      name == "buffers for a replay") {
     return Role::workspace;
   }
   if (name == "earlier gradients") return Role::gradients;
@@ -69,6 +71,18 @@ std::vector<Holding> find_holdings(const Graph& graph, std::span<const OpId> ste
 }
 
 }  // namespace
+
+bool is_made_of_batch(std::string_view name) {
+  constexpr std::array<std::string_view, 8> names{batch_tensor_name,
+                                                  "earlier passes",
+                                                  "outputs",
+                                                  "output gradients",
+                                                  "retained gradients",
+                                                  "tensors that cannot be recomputed",
+                                                  "batches fetched ahead",
+                                                  "tensors for a later backward"};
+  return std::ranges::find(names, name) != names.end();
+}
 
 std::string_view layer_of(const Op& op) {
   if (!op.layer.empty()) return op.layer;

@@ -22,6 +22,9 @@ inline constexpr std::array<std::string_view, role_count> role_names{
 // What the front ends call each tensor of the batch.
 inline constexpr std::string_view batch_tensor_name = "input";
 
+// Whether a resident tensor of this name stands for the batch, or for what has come of it.
+bool is_made_of_batch(std::string_view name);
+
 using RoleBytes = std::array<Bytes, role_count>;
 
 // The op's layer or, if it states none, its name up to the last slash.

@@ -12,6 +12,34 @@
 #endif
 
 namespace remate {
+namespace {
+
+constexpr Bytes least_slack = 16 << 20;
+constexpr Bytes looks_per_slack = 4;
+
+std::atomic<Bytes> slack = 0;  // none is watched while this is 0
+std::atomic<Bytes> live_mark = 0;
+std::atomic<Bytes> unseen = 0;
+
+}  // namespace
+
+void begin_heap_watch(const Plan& plan) {
+  const Bytes allowed = std::max(least_slack, (plan.peak_bytes - plan.resident_bytes) / 4) +
+                        plan.budget_bytes - plan.peak_bytes;
+  slack = allowed;
+  // So much growth between steps is other code's, which has its own use for its holes.
+  const Bytes now = resident_host_bytes();
+  if (now - live_mark > 2 * allowed || now < live_mark / 2) live_mark = now;
+}
+
+void watch_heap(Bytes allocated) {
+  const Bytes allowed = slack;
+  if (allowed == 0 || (unseen += allocated) < allowed / looks_per_slack) return;
+  unseen = 0;
+  if (resident_host_bytes() - live_mark <= allowed) return;
+  trim_heap();
+  live_mark = std::max<Bytes>(live_mark, resident_host_bytes());
+}
 
 void trim_heap() {
 #ifdef __GLIBC__

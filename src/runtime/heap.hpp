@@ -1,7 +1,7 @@
 // Makes the process's memory follow its tensors' on the CPU. These do nothing outside glibc.
 #pragma once
 
-#include "remate/graph.hpp"
+#include "remate/plan.hpp"
 
 namespace remate {
 
@@ -14,5 +14,12 @@ void trim_heap();
 // the heap stops shrinking within a step: a plan frees and allocates in turn, and would pay for
 // fresh pages each time.
 void fit_heap_to(Bytes step_bytes);
+
+// An aligned request does not fit in the hole that one of its size has left, so a step's heap can
+// grow by all that it allocates. From the start of a step, the holes are therefore handed back
+// whenever the process has outgrown its live memory by more than the plan can spare.
+void begin_heap_watch(const Plan& plan);
+// For each tensor that is made. It looks at the process only now and then.
+void watch_heap(Bytes allocated);
 
 }  // namespace remate

@@ -1,6 +1,7 @@
 #include "runtime/host_memory.hpp"
 
 #include <algorithm>
+#include <array>
 #include <fstream>
 #include <limits>
 #include <optional>
@@ -31,24 +32,32 @@ std::optional<Bytes> read_figure(const fs::path& file, const std::string& label 
 
 struct GroupFiles {
   const char* mount;
-  const char* limit;
+  std::array<const char*, 2> limits;  // above memory.high, a process is slowed to a crawl
   const char* usage;
-  const char* reclaimable;  // page cache that counts as usage until memory is wanted
+  std::array<const char*, 2> file_cache;  // it counts as usage until memory is wanted
 };
 
-constexpr GroupFiles version_1{"sys/fs/cgroup/memory", "memory.limit_in_bytes",
-                               "memory.usage_in_bytes", "total_inactive_file "};
-constexpr GroupFiles version_2{"sys/fs/cgroup", "memory.max", "memory.current", "inactive_file "};
+constexpr GroupFiles version_1{"sys/fs/cgroup/memory",
+                               {"memory.limit_in_bytes", "memory.memsw.limit_in_bytes"},
+                               "memory.usage_in_bytes",
+                               {"total_inactive_file ", "total_active_file "}};
+constexpr GroupFiles version_2{"sys/fs/cgroup",
+                               {"memory.max", "memory.high"},
+                               "memory.current",
+                               {"inactive_file ", "active_file "}};
 
 // A group is also bound by the limits of all groups above it.
 Bytes free_in_group(const fs::path& root, const GroupFiles& files, fs::path group) {
   Bytes least = unlimited;
   for (;; group = group.parent_path()) {
     const fs::path folder = root / files.mount / group;
-    if (const auto limit = read_figure(folder / files.limit)) {
-      const Bytes used = read_figure(folder / files.usage).value_or(0) -
-                         read_figure(folder / "memory.stat", files.reclaimable).value_or(0);
-      least = std::min(least, *limit - std::max<Bytes>(0, used));
+    Bytes used = read_figure(folder / files.usage).value_or(0);
+    for (const char* label : files.file_cache) {
+      used -= read_figure(folder / "memory.stat", label).value_or(0);
+    }
+    for (const char* name : files.limits) {
+      const std::optional<Bytes> limit = read_figure(folder / name);
+      if (limit) least = std::min(least, *limit - std::max<Bytes>(0, used));
     }
     if (group.empty()) return least;
   }
@@ -77,6 +86,10 @@ Bytes free_under_limit(const fs::path& root, const char* limit_label, const char
 }
 
 }  // namespace
+
+Bytes resident_host_bytes() {
+  return kibibyte * read_figure("/proc/self/status", "RssAnon:").value_or(0);
+}
 
 Bytes free_host_bytes(const fs::path& root) {
   const auto machine = read_figure(root / "proc/meminfo", "MemAvailable:");

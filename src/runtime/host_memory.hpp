@@ -11,4 +11,7 @@ namespace remate {
 // `root` holds the proc and sys folders. Throws Error where the system does not say.
 Bytes free_host_bytes(const std::filesystem::path& root = "/");
 
+// The process's own pages that are in memory, without those of files. 0 where that is not known.
+Bytes resident_host_bytes();
+
 }  // namespace remate

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <utility>
 
 #include "batch/search.hpp"
 #include "graph/formats.hpp"
@@ -25,13 +26,23 @@ Bytes share_of(Bytes bytes, double share) {
   return std::max<Bytes>(1, static_cast<Bytes>(std::min(0x1p60, share * bytes)));
 }
 
-BudgetError with_batch_advice(const BudgetError& error, BatchSize largest, BatchSize batch_size) {
-  const std::string advice =
-      largest == 0 ? "Not even a batch of 1 would fit."
-                   : fmt::format("The largest batch that would fit is about {}, not {}.", largest,
-                                 batch_size);
-  return {fmt::format("{} {}", error.what(), advice), error.smallest_budget(),
-          error.proven_impossible()};
+// Says what would help besides a larger budget. A share shrinks with the batch, so there none does.
+BudgetError refusal(const Graph& graph, Bytes budget, const Plan& smallest, bool proven,
+                    bool is_share, std::optional<BatchSize> batch) {
+  if (is_share) return refuse_budget(graph, budget, smallest, proven, "");
+  if (!batch) return refuse_budget(graph, budget, smallest, proven);
+  const BatchSize fitting = estimate_largest_batch(graph, *batch, smallest, budget);
+  const BudgetError error =
+      refuse_budget(graph, budget, smallest, proven,
+                    fitting > 0 ? "a smaller batch" : "a smaller model, optimizer state or sample");
+  std::string message = error.what();
+  if (fitting > 0) {
+    message +=
+        fmt::format(" The largest batch that would fit is about {}, not {}.", fitting, *batch);
+  } else if (*batch > 1 && least_for_one_sample(graph, *batch) > budget) {
+    message += " Not even a batch of 1 would fit.";
+  }
+  return {message, error.smallest_budget(), proven};
 }
 
 // The order's figures on this graph, if it is valid there.
@@ -90,6 +101,11 @@ Budget StepPlanner::budget_for(const Graph& graph, const UsableBytes& usable_byt
   return budget_;
 }
 
+Bytes StepPlanner::known_bytes(const UsableBytes& usable_bytes) const {
+  if (bytes_ > 0 || budget_.kind == Budget::Kind::bytes) return std::max(bytes_, budget_.bytes);
+  return budget_.kind == Budget::Kind::automatic ? automatic_budget(usable_bytes()) : 0;
+}
+
 Plan StepPlanner::recall_or_search(const Graph& graph, const Budget& budget,
                                    const PlanOptions& options, Planner& planner) {
   if (planner.plain_peak_bytes() <= budget.bytes) return planner.plan(budget.bytes);
@@ -124,18 +140,21 @@ Plan StepPlanner::plan(const Graph& graph, const UsableBytes& usable_bytes,
   try {
     result = recall_or_search(graph, now, options, planner);
   } catch (const BudgetError& error) {
-    // A share shrinks with the batch, so there a smaller one is no help.
-    const bool is_fixed =
-        budget_.kind == Budget::Kind::bytes || budget_.kind == Budget::Kind::automatic;
-    if (is_fixed && batch_size && *batch_size > 1) {
-      const BatchLimit limit =
-          estimate_largest_batch(graph, *batch_size, planner.smallest(), now.bytes);
-      throw with_batch_advice(error, limit.batch, *batch_size);
+    if (budget_.kind != Budget::Kind::smallest) {
+      throw refusal(graph, now.bytes, planner.smallest(), error.proven_impossible(),
+                    budget_.kind == Budget::Kind::share, batch_size);
     }
-    if (budget_.kind != Budget::Kind::smallest) throw;
     result = recall_or_search(graph, {.bytes = error.smallest_budget()}, options, planner);
   }
-  bytes_ = result.budget_bytes;
+  const bool is_first = std::exchange(bytes_, result.budget_bytes) == 0;
+  if (is_first && budget_.kind == Budget::Kind::automatic && searches_ > 0) {
+    // The search's threads have left stacks and heaps, which a limit on address space counts.
+    const Bytes left = automatic_budget(usable_bytes());
+    if (left < share_of(result.peak_bytes, 1 - automatic_headroom / 4)) {
+      bytes_ = left;
+      return plan(graph, usable_bytes, options, batch_size, true);
+    }
+  }
   return result;
 }
 

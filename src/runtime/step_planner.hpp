@@ -35,6 +35,9 @@ class StepPlanner {
   Plan choose(const Graph& graph, const UsableBytes& usable_bytes,
               const std::vector<std::vector<OpId>>& orders, bool is_revision = false);
 
+  // The budget as far as it is known without a graph, or else 0.
+  Bytes known_bytes(const UsableBytes& usable_bytes) const;
+
   int searches() const { return searches_; }
 
  private:

@@ -6,12 +6,22 @@
 #include <unordered_map>
 #include <utility>
 
+#include "runtime/heap.hpp"
+
 namespace remate::tape {
 namespace {
 
 std::string site_of(const Call& call) {
   const std::string& layer = call.layer->name;
   return fmt::format("{} in {}", call.operation->kind, layer.empty() ? "the model" : layer);
+}
+
+Unsupported changed_input(const Call& call) {
+  return Unsupported(fmt::format(
+      "Remate must run {} again for backward, but a weight or input of it was modified by an "
+      "inplace operation after the forward pass: make that change after backward, or make it to a "
+      "clone()",
+      site_of(call)));
 }
 
 const BufferPtr& held_buffer(const Cell& cell, const Call& reader) {
@@ -33,6 +43,40 @@ struct Loans {
   std::vector<CellPtr> cells;
 };
 
+// The calls that make some cells from the given ones, and what dies with each.
+struct Recipe {
+  Recipe(std::span<const CellPtr> cells, const CellTest& is_given)
+      : calls(calls_behind(cells, is_given)) {
+    for (const CallPtr& call : calls) {
+      for (const CellPtr& cell : call->inputs) {
+        if (last_use.contains(cell.get())) last_use[cell.get()] = call.get();
+      }
+      for (const CellPtr& cell : call->made()) {
+        if (is_given(*cell)) continue;
+        made.push_back(cell);
+        last_use[cell.get()] = call.get();
+      }
+    }
+    for (const CellPtr& cell : cells) last_use.erase(cell.get());
+  }
+
+  bool dies_with(const Cell& cell, const Call& call) const {
+    const auto use = last_use.find(&cell);
+    return use != last_use.end() && use->second == &call;
+  }
+
+  std::vector<CellPtr> dying_with(const Call& call) const {
+    std::vector<CellPtr> cells = call.made();
+    cells.insert(cells.end(), call.inputs.begin(), call.inputs.end());
+    std::erase_if(cells, [&](const CellPtr& cell) { return !dies_with(*cell, call); });
+    return cells;
+  }
+
+  std::vector<CallPtr> calls;
+  std::vector<CellPtr> made;
+  std::unordered_map<const Cell*, const Call*> last_use;
+};
+
 }  // namespace
 
 void Ledger::add(const CellPtr& cell, Bytes size) {
@@ -40,23 +84,30 @@ void Ledger::add(const CellPtr& cell, Bytes size) {
     std::erase_if(cells_, [](const auto& each) { return each.expired(); });
     sweep_at_ = 2 * cells_.size() + 1024;
   }
+  remove(*cell);
   cells_.push_back(cell);
   cell->ledger = total_;
   cell->ledger_bytes = size;
   *total_ += size;
 }
 
+void Ledger::remove(Cell& cell) {
+  if (const auto total = std::exchange(cell.ledger, nullptr)) *total -= cell.ledger_bytes;
+}
+
 std::vector<CellPtr> Ledger::take_all() {
   std::vector<CellPtr> living;
   for (const auto& each : std::exchange(cells_, {})) {
-    if (CellPtr cell = each.lock()) living.push_back(std::move(cell));
+    CellPtr cell = each.lock();
+    if (!cell || cell->ledger != total_) continue;
+    remove(*cell);
+    living.push_back(std::move(cell));
   }
-  total_ = std::make_shared<Bytes>(0);
   return living;
 }
 
 Cell::~Cell() {
-  if (ledger) *ledger -= ledger_bytes;
+  Ledger::remove(*this);
 }
 
 Call::Call(std::vector<CellPtr> read) : inputs(std::move(read)) {
@@ -106,12 +157,12 @@ std::vector<CallPtr> calls_behind(std::span<const CellPtr> cells, const CellTest
   return found;
 }
 
-Unsupported changed_input(const Call& call) {
-  return Unsupported(fmt::format(
-      "Remate must run {} again for backward, but a weight or input of it was modified by an "
-      "inplace operation after the forward pass: make that change after backward, or make it to a "
-      "clone()",
-      site_of(call)));
+void check_inputs(std::span<const CallPtr> calls) {
+  for (const CallPtr& call : calls) {
+    for (const CellPtr& cell : call->inputs) {
+      if (!cell->producer && !cell->is_intact()) throw changed_input(*call);
+    }
+  }
 }
 
 void repeat(const Call& call, const CellTest& is_dying) {
@@ -122,6 +173,7 @@ void repeat(const Call& call, const CellTest& is_dying) {
     if (!is_dying(*call.inputs[write.input])) inputs[write.input] = inputs[write.input]->clone();
   }
   const std::vector<BufferPtr> outputs = call.kernel->run(inputs);
+  watch_heap(call.cost.peak_bytes);
   const auto give = [&](const std::weak_ptr<Cell>& each, const BufferPtr& buffer) {
     const CellPtr cell = each.lock();
     if (cell && cell->producer.get() == &call && !cell->buffer) cell->buffer = buffer;
@@ -131,36 +183,26 @@ void repeat(const Call& call, const CellTest& is_dying) {
 }
 
 std::vector<BufferPtr> remake(std::span<const CellPtr> cells) {
-  const std::vector<CallPtr> calls =
-      calls_behind(cells, [](const Cell& cell) { return cell.buffer != nullptr; });
-  Loans loans;
-  std::unordered_map<const Cell*, const Call*> last_use;
-  for (const CallPtr& call : calls) {
-    for (const CellPtr& cell : call->inputs) {
-      if (last_use.contains(cell.get())) last_use[cell.get()] = call.get();
-    }
-    for (const CellPtr& cell : call->made()) {
-      if (cell->buffer) continue;
-      loans.cells.push_back(cell);
-      last_use[cell.get()] = call.get();
-    }
-  }
-  for (const CellPtr& cell : cells) last_use.erase(cell.get());
-  for (const CallPtr& call : calls) {
-    const auto is_dying = [&](const Cell& cell) {
-      const auto use = last_use.find(&cell);
-      return use != last_use.end() && use->second == call.get();
-    };
-    repeat(*call, is_dying);
-    for (const auto& touched : {call->inputs, call->made()}) {
-      for (const CellPtr& cell : touched) {
-        if (is_dying(*cell)) cell->buffer.reset();
-      }
-    }
+  const Recipe recipe(cells, [](const Cell& cell) { return cell.buffer != nullptr; });
+  const Loans loans{recipe.made};
+  for (const CallPtr& call : recipe.calls) {
+    repeat(*call, [&](const Cell& cell) { return recipe.dies_with(cell, *call); });
+    for (const CellPtr& cell : recipe.dying_with(*call)) cell->buffer.reset();
   }
   std::vector<BufferPtr> buffers;
   for (const CellPtr& cell : cells) buffers.push_back(cell->buffer);
   return buffers;
+}
+
+Bytes peak_of_remaking(const CellPtr& cell) {
+  const Recipe recipe({&cell, 1}, [](const Cell& /*cell*/) { return false; });
+  Bytes level = 0, peak = 0;
+  for (const CallPtr& call : recipe.calls) {
+    peak = std::max(peak, level + call->made_bytes + call->cost.workspace);
+    for (const CellPtr& each : call->made()) level += each->bytes;
+    for (const CellPtr& each : recipe.dying_with(*call)) level -= each->bytes;
+  }
+  return peak;
 }
 
 }  // namespace remate::tape

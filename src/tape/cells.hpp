@@ -29,6 +29,7 @@ using CellPtr = std::shared_ptr<Cell>;
 class Ledger {
  public:
   void add(const CellPtr& cell, Bytes size);
+  static void remove(Cell& cell);
   std::vector<CellPtr> take_all();
   Bytes bytes() const { return *total_; }
 
@@ -54,9 +55,10 @@ struct Cell {
   BufferPtr buffer;             // null while the tape does not hold it
   CallPtr producer;             // null if it cannot be made again, so it is pinned
   Key mark = 0;                 // the same in another step that has made the same calls so far
-  std::int64_t retired_at = 0;  // the tape's clock when the user's code let go of it
+  std::int64_t retired_at = 0;  // the tape's clock when the user's code first let go of it
   WatchPtr watch;
-  int readers = 0;  // calls that may be repeated
+  int readers = 0;        // calls that may be repeated
+  bool is_fixed = false;  // it is a weight, or is made of weights alone, so no batch changes it
   std::shared_ptr<Bytes> ledger;
   Bytes ledger_bytes = 0;
 };
@@ -68,6 +70,7 @@ struct Operation {
   bool is_trusted = false;  // another library's op may do anything, so it runs once
   bool is_filler = false;   // it reads only its input's layout
   bool only_allocates = false;
+  bool picks = false;  // a few elements of its first input
   bool has_dynamic_shape = false;
   bool has_erratic_workspace = false;
   bool is_collective = false;
@@ -116,7 +119,8 @@ using CellTest = std::function<bool(const Cell&)>;
 // In order, the calls that make these cells from pinned and given ones.
 std::vector<CallPtr> calls_behind(std::span<const CellPtr> cells, const CellTest& is_given);
 
-Unsupported changed_input(const Call& call);
+// Throws Unsupported if one of them could no longer be repeated.
+void check_inputs(std::span<const CallPtr> calls);
 
 // Repeats the call, and gives each cell that it made a buffer unless it has one. It writes over an
 // input only if that is dying.
@@ -124,5 +128,8 @@ void repeat(const Call& call, const CellTest& is_dying);
 
 // Makes buffers for the cells from what the tape holds, without a plan, and leaves it no more.
 std::vector<BufferPtr> remake(std::span<const CellPtr> cells);
+
+// The most that `remake` takes, which is when the tape holds only the pinned cells.
+Bytes peak_of_remaking(const CellPtr& cell);
 
 }  // namespace remate::tape

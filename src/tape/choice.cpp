@@ -1,6 +1,7 @@
 #include "tape/choice.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "schedule/simulate.hpp"
 
@@ -18,6 +19,7 @@ Plan revised(Plan plan, const Graph& graph, std::vector<OpId> steps) {
   const Plan found = verify(graph, {.steps = std::move(steps), .solver = plan.solver});
   plan.steps = found.steps;
   plan.peak_bytes = found.peak_bytes;
+  plan.resident_bytes = found.resident_bytes;
   plan.plain_peak_bytes = found.plain_peak_bytes;
   plan.graph_fingerprint = found.graph_fingerprint;
   return plan;
@@ -28,49 +30,89 @@ class Chooser {
   Chooser(const StepGraph& source, const Forward& forward, const FindPlan& find_plan)
       : source_(&source), forward_(&forward), find_plan_(&find_plan) {}
 
-  Schedule plan(Bytes cut_workspace, const PlanRequest& request) {
-    cut_workspace_ = cut_workspace;
-    auto graph = std::make_shared<const Graph>(source_->build(cut_workspace));
-    Plan plan = (*find_plan_)({graph, request.orders, request.is_revision});
+  Schedule plan(const Variant& variant, PlanRequest request) const {
+    if (!request.graph) request.graph = std::make_shared<const Graph>(source_->build(variant));
+    Plan plan = (*find_plan_)(request);
     // Then no stage needs a hook, and a later step need not look for its node.
-    Plan postponed = revised(plan, *graph, source_->postponed(plan.steps));
+    Plan postponed = revised(plan, *request.graph, source_->postponed(plan.steps));
     if (postponed.peak_bytes <= plan.budget_bytes) plan = std::move(postponed);
-    Script script = source_->script(plan.steps);
-    const bool keeps_all = plan.steps.size() == graph->ops.size();
-    return {std::move(plan), std::move(graph), std::move(script), keeps_all};
+    Script script = source_->script(plan.steps, false);
+    const bool keeps_all = plan.steps.size() == request.graph->ops.size();
+    return {std::move(plan), request.graph, std::move(script), keeps_all, variant};
   }
 
-  Schedule best(const PlanRequest& first) {
+  Schedule best(const PlanRequest& first) const {
     const PlanRequest again{.orders = first.orders, .is_revision = true};
     const Bytes most = forward_->workspace();
     Bytes guess = forward_->workspace(source_->saved());  // which is right if the plan keeps all
     try {
-      Schedule found = plan(guess, first);
+      Schedule found = plan({guess}, first);
       for (const bool is_last : {false, true}) {
         const Bytes actual = forward_->workspace(kept_by(found.script));
         if (actual <= guess) break;
-        if (actual - guess <= room_at_cut(found)) {
-          rebuild(found, cut_workspace_ = actual, 0);
-          break;
-        }
+        if (actual - guess <= room_at_cut(found)) return rebuilt(found, {actual});
         guess = is_last ? most : actual;
-        found = plan(guess, again);
+        found = plan({guess}, again);
       }
       return found;
     } catch (const BudgetError&) {
-      if (guess == most) throw;
+      if (guess == most && !has_guesses()) throw;
     }
-    return plan(most, first);  // its error names a budget that will work
+    try {
+      return plan({most}, first);  // its error names a budget that will work
+    } catch (const BudgetError&) {
+      if (!has_guesses()) throw;
+    }
+    return plan({.cut_workspace = most, .has_guesses = true}, again);
+  }
+
+  // What waits for a later backward stays if there is room for everything.
+  Schedule with_waiting(Schedule schedule) const {
+    if (source_->waiting().empty() || !std::exchange(schedule.keeps_all, false)) return schedule;
+    Variant variant = schedule.variant;
+    variant.carries = true;
+    Schedule carrying = rebuilt(schedule, variant);
+    if (carrying.plan.peak_bytes > carrying.plan.budget_bytes) return schedule;
+    carrying.script = source_->script(carrying.plan.steps, true);
+    carrying.keeps_all = true;
+    return carrying;
+  }
+
+  bool has_guesses() const {
+    return std::ranges::any_of(source_->backward().stages, &Stage::guess);
+  }
+
+  // A node that has not been seen to run gets room for its guess, and all the room that there is if
+  // that guess is wild. The result's graph has no guesses in it.
+  Schedule cautious(const Schedule& best) const {
+    const Variant guessed{.cut_workspace = forward_->workspace(), .has_guesses = true};
+    const Bytes budget = best.plan.budget_bytes;
+    const Plan hopeful =
+        rebuilt(best, {best.variant.cut_workspace, 0, true, best.variant.carries}).plan;
+    const bool is_wild = source_->backward().has_wild_guess;
+    if (is_wild ? best.keeps_all && has_headroom(hopeful) : hopeful.peak_bytes <= budget) {
+      return best;
+    }
+    const auto plan_apart = [&](const PlanRequest& request) {
+      Schedule found = plan(guessed, request);
+      found.plan.budget_bytes = budget;
+      return rebuilt(found, {guessed.cut_workspace});
+    };
+    Schedule found = plan_apart({.own_budget = is_wild ? 0 : budget});
+    if (found.plan.peak_bytes > budget) {
+      found = plan_apart({.graph = with_room_at_guesses(found), .own_budget = budget});
+    }
+    return found.plan.peak_bytes <= budget ? found : best;
   }
 
   // A forward that kept what an earlier plan chose may have been the peak of this step.
-  Schedule with_forward(Schedule schedule) const {
+  Schedule with_forward(const Schedule& schedule) const {
     const Plan& plan = schedule.plan;
-    if (plan.resident_bytes + forward_->peak_bytes() > plan.peak_bytes) {
-      rebuild(schedule, cut_workspace_,
-              std::min(forward_->peak_bytes(), plan.budget_bytes - plan.resident_bytes));
-    }
-    return schedule;
+    Variant variant = schedule.variant;
+    const Bytes peak = forward_->peak_bytes() - (variant.carries ? source_->unread_bytes() : 0);
+    if (plan.resident_bytes + peak <= plan.peak_bytes) return schedule;
+    variant.start_workspace = std::min(peak, plan.budget_bytes - plan.resident_bytes);
+    return rebuilt(schedule, variant);
   }
 
  private:
@@ -80,30 +122,48 @@ class Chooser {
     return schedule.plan.budget_bytes - simulate(*schedule.graph, steps).memory[at];
   }
 
-  void rebuild(Schedule& schedule, Bytes cut_workspace, Bytes start_workspace) const {
-    schedule.graph = std::make_shared<const Graph>(source_->build(cut_workspace, start_workspace));
+  // A plan of this graph is within the budget, and no higher at the guesses than the schedule is.
+  std::shared_ptr<const Graph> with_room_at_guesses(const Schedule& schedule) const {
+    auto graph = std::make_shared<Graph>(*schedule.graph);
+    const std::vector<OpId>& steps = schedule.plan.steps;
+    const std::vector<Bytes> memory = simulate(*graph, steps).memory;
+    for (std::size_t at = 0; at < steps.size(); ++at) {
+      const Stage* stage = source_->stage_at(steps[at]);
+      if (stage == nullptr || stage->guess == 0) continue;
+      graph->ops[steps[at]].workspace +=
+          std::max<Bytes>(0, schedule.plan.budget_bytes - memory[at]);
+    }
+    return graph;
+  }
+
+  Schedule rebuilt(Schedule schedule, const Variant& variant) const {
+    schedule.graph = std::make_shared<const Graph>(source_->build(variant));
     schedule.plan = revised(schedule.plan, *schedule.graph, schedule.plan.steps);
+    schedule.variant = variant;
+    return schedule;
   }
 
   const StepGraph* source_;
   const Forward* forward_;
   const FindPlan* find_plan_;
-  Bytes cut_workspace_ = 0;  // of the latest schedule
 };
 
 }  // namespace
 
 Choice choose(const StepGraph& source, const Forward& forward, bool is_sharded,
               const FindPlan& find_plan) {
-  source.check_inputs();
-  Chooser chooser(source, forward, find_plan);
+  check_inputs(source.calls());
+  const Chooser chooser(source, forward, find_plan);
   PlanRequest request;
   if (is_sharded) request.orders = source.orders_by_segment();
-  const Schedule best = chooser.best(request);
-  if (!request.orders || best.script.is_ready()) return {best, chooser.with_forward(best)};
+  const Schedule best = chooser.with_waiting(chooser.best(request));
+  if (!request.orders) {
+    return {best, chooser.with_forward(chooser.has_guesses() ? chooser.cautious(best) : best)};
+  }
+  if (best.script.is_ready() && !chooser.has_guesses()) return {best, chooser.with_forward(best)};
   // FSDP's weights are not there to run forward again, so this step repeats every segment.
   const PlanRequest repeat_all{.orders = {{request.orders->back()}}, .is_revision = true};
-  return {best, chooser.with_forward(chooser.plan(forward.workspace(), repeat_all))};
+  return {best, chooser.with_forward(chooser.plan({forward.workspace()}, repeat_all))};
 }
 
 }  // namespace remate::tape

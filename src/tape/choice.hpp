@@ -9,6 +9,8 @@ struct PlanRequest {
   std::shared_ptr<const Graph> graph;
   std::optional<std::vector<std::vector<OpId>>> orders;  // the plan is to be one of these
   bool is_revision = false;                              // of the same step as the request before
+  // The plan is for this budget if one fits, and is else the smallest. The user's stays as it is.
+  std::optional<Bytes> own_budget;
 };
 
 // Throws BudgetError.

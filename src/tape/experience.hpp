@@ -25,6 +25,7 @@ struct Experience {
     StorageId id = nullptr;
     std::shared_ptr<const Storage> storage;
     Bytes bytes = 0;
+    bool is_made = false;
   };
 
   // Whether to look for effects that the op does not declare. A site is one call in one layer.
@@ -36,6 +37,8 @@ struct Experience {
   Costs costs;
   Routes routes;
   std::vector<Leftover> leftovers;  // the latest batch and outputs, which the loop may still hold
+  std::vector<Leftover> earlier;    // those of the steps whose gradients this one adds to
+  Bytes earlier_bytes = 0;          // no less than has ever been left of them at a backward
   Bytes graphless_peak = 0;         // of the passes that left no graph, as a frozen encoder's does
 };
 

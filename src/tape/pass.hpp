@@ -19,7 +19,6 @@ struct FunctionUse {
   Bytes level_before = 0;
   Bytes peak_bytes = 0;
   Bytes made_bytes = 0;
-  Bytes scratch_bytes = 0;  // those of them that it only allocated
 };
 
 struct Level {

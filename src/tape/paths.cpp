@@ -115,20 +115,25 @@ Routes::Forecast Routes::forecast(const Situation& situation) {
 
   const Route& model = nearest ? *nearest : largest ? *largest : *routes_.front();
   forecast.allowance = {.keeps_all = model.keeps_all};
+  forecast.is_ample = forecast.is_covered && steps_to_record_ == 0;
   for (const RoutePtr& route : routes_) {
     forecast.allowance.room = std::max(forecast.allowance.room, route->plan.budget_bytes);
     const Situation& known = route->situation;
     if (known.key == model.situation.key && known.batch == model.situation.batch) {
       forecast.allowance.marks.push_back(route->marks);
+      forecast.is_ample &= route->is_ample();  // a step may have several backwards
     }
   }
-  forecast.is_ample = forecast.is_covered && model.is_ample() && steps_to_record_ == 0;
   if (steps_to_record_ > 0) --steps_to_record_;
   return forecast;
 }
 
 void Routes::add(RoutePtr route) {
-  std::erase_if(routes_, [&](const RoutePtr& older) { return replaces(*route, *older); });
+  // One with no program is of use only until a plan that may serve again has its marks.
+  std::erase_if(routes_, [&](const RoutePtr& older) {
+    return replaces(*route, *older) ||
+           (!older->program && older->ending.holdings == route->ending.holdings);
+  });
   routes_.push_front(std::move(route));
   if (routes_.size() > most_routes) routes_.pop_back();
 }

@@ -35,7 +35,9 @@ void Replay::perform(const Program::Action& action) const {
 void Replay::begin(const std::vector<CellPtr>& kept) {
   const bool is_ready = script_.is_ready();
   std::unordered_set<const Cell*> staying;
-  for (const std::size_t at : program().kept) staying.insert(script_.cells[at].get());
+  for (const auto* positions : {&program().kept, &program().carried}) {
+    for (const std::size_t at : *positions) staying.insert(script_.cells[at].get());
+  }
   for (const CellPtr& cell : kept) {
     if (!is_ready || !staying.contains(cell.get())) cell->buffer.reset();
   }
@@ -64,10 +66,19 @@ BufferPtr Replay::lend(const Saved& saved, const Cell& cell) {
   return copy;
 }
 
-void Replay::end() {
-  for (const CallPtr& call : script_.calls) {
-    for (const CellPtr& cell : call->made()) cell->buffer.reset();
+std::vector<CellPtr> Replay::end() {
+  std::vector<CellPtr> carried;
+  std::unordered_set<const Cell*> staying;
+  for (const std::size_t at : program().carried) {
+    staying.insert(script_.cells[at].get());
+    if (script_.cells[at]->buffer) carried.push_back(script_.cells[at]);
   }
+  for (const CallPtr& call : script_.calls) {
+    for (const CellPtr& cell : call->made()) {
+      if (!staying.contains(cell.get())) cell->buffer.reset();
+    }
+  }
+  return carried;
 }
 
 }  // namespace remate::tape

@@ -35,8 +35,9 @@ struct Program {
 
   std::vector<std::int64_t> cells;
   std::vector<std::int64_t> calls;
-  std::vector<std::size_t> kept;  // at the start of backward
-  std::vector<Action> forward;    // makes the kept cells from nothing
+  std::vector<std::size_t> kept;     // at the start of backward
+  std::vector<std::size_t> carried;  // through it, for a later backward
+  std::vector<Action> forward;       // makes the kept cells from nothing
   std::vector<Action> actions;
   std::vector<Stage> stages;
   std::unordered_map<std::int64_t, std::size_t> stage_of_saved;
@@ -72,7 +73,8 @@ class Replay {
   void leave(std::size_t stage);
   // A copy of the saved tensor's cell if its stage is to get one, or else null.
   BufferPtr lend(const Saved& saved, const Cell& cell);
-  void end();
+  // Returns the cells that it has carried.
+  std::vector<CellPtr> end();
 
  private:
   void perform(const Program::Action& action) const;

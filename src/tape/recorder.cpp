@@ -1,5 +1,7 @@
 #include "tape/recorder.hpp"
 
+#include "runtime/heap.hpp"
+
 namespace remate::tape {
 namespace {
 
@@ -222,8 +224,10 @@ void Recorder::connect(const CallPtr& call, Invocation& invocation, const Inputs
   }
   call->kernel = invocation.kernel(sources, positions);
   for (const EntryPtr& entry : outputs) call->outputs.push_back(entry->cell);
+  const bool is_fixed = !order.empty() && std::ranges::all_of(call->inputs, &Cell::is_fixed);
   for (const auto& entries : {outputs, std::span(inputs.written)}) {
     for (const EntryPtr& entry : entries) {
+      entry->cell->is_fixed = is_fixed;
       entry->cell->producer = call;
       call->made_bytes += entry->cell->bytes;
       tape_->index(entry->cell);
@@ -304,10 +308,11 @@ void Recorder::record(Invocation& invocation) {
   }
 }
 
-void Recorder::count(Invocation& invocation) {
+void Recorder::count(Invocation& invocation, bool is_of_step) {
   storages_->advance();
   for (const auto& [tensor, role] : invocation.operands) {
     if (role != Role::read) tape_->note_write(tensor->storage);
+    if (is_of_step && !invocation.operation->picks) storages_->notice(*tensor, owner);
   }
   const Bytes level = storages_->level();
   const Key key = cost_key_of(invocation);
@@ -322,20 +327,73 @@ void Recorder::count(Invocation& invocation) {
   note_level(invocation, level, cost);
 }
 
+void Recorder::allow(Bytes peak_bytes) {
+  storages_->advance();
+  storages_->make_room(peak_bytes);
+  note_level(storages_->level() + peak_bytes);
+}
+
+void Recorder::take_result(const Tensor& tensor) {
+  if (!storages_->find(tensor.storage)) storages_->add(tensor, owner, 0);
+  tape_->calls.add_size(tensor.bytes);
+}
+
+BufferPtr Recorder::recall(const Saved& saved) {
+  storages_->advance();
+  if (storages_->find(saved.entry->id) == saved.entry) return nullptr;
+  const CellPtr cell = saved.entry->cell;
+  tape_->calls.add_key(cell->number - tape_->origin().cell);
+  const std::optional<Cost> borrowed = tape_->calls.advance();
+  const Cost cost = borrowed ? *borrowed : Cost{.peak_bytes = peak_of_remaking(cell)};
+  tape_->calls.note_cost(0, cost);
+  if (!cell->buffer) storages_->make_room(cost.peak_bytes);
+  BufferPtr buffer = cell->buffer ? cell->buffer : remake_with_spares(cell, cost.peak_bytes);
+  note_level(storages_->level() + cost.peak_bytes);
+  return buffer;
+}
+
+// With no plan, each cell would be made from the batch. So those that come next are kept on the
+// way.
+BufferPtr Recorder::remake_with_spares(const CellPtr& cell, Bytes peak_bytes) {
+  std::vector<CellPtr> cells{cell};
+  if (storages_->allowance.marks.empty()) {
+    Bytes room = (storages_->free_bytes() - peak_bytes) / 2;
+    const auto calls = calls_behind(cells, [](const Cell& each) { return !!each.buffer; });
+    for (auto call = calls.rbegin(); call != calls.rend() && room > 0; ++call) {
+      for (const CellPtr& each : (*call)->made()) {
+        const bool is_in_hand = std::ranges::count(storages_->made(), each, &Entry::cell) > 0;
+        if (each == cell || each->buffer || is_in_hand) continue;
+        room -= storages_->block_of(*each);
+        if (room >= 0) cells.push_back(each);
+      }
+    }
+  }
+  const std::vector<BufferPtr> buffers = remake(cells);
+  for (std::size_t at = 1; at < cells.size(); ++at) {
+    cells[at]->buffer = buffers[at];
+    storages_->kept.add(cells[at], storages_->block_of(*cells[at]));
+  }
+  return buffers.front();
+}
+
+void Recorder::note_level(Bytes bytes) {
+  owner->levels.push_back({storages_->clock(), bytes});
+  owner->peak_bytes = std::max(owner->peak_bytes, bytes + storages_->kept.bytes());
+}
+
 void Recorder::note_level(const Invocation& invocation, Bytes level_before, const Cost& cost) {
+  watch_heap(cost.peak_bytes);
   ++tape_->activity.calls;
   tape_->activity.large_calls += input_bytes_of(invocation) >= large_call_bytes;
   tape_->activity.kernel_seconds += cost.seconds;
   const Bytes level = storages_->level();
   tape_->activity.made_bytes += std::max<Bytes>(0, level - level_before);
-  owner->levels.push_back({storages_->clock(), level + cost.workspace});
-  owner->peak_bytes = std::max(owner->peak_bytes, level + cost.workspace + storages_->kept.bytes());
+  note_level(level + block_bytes(cost.workspace, storages_->rounding));
   if (!invocation.in_function) return;
   FunctionUse& use =
       owner->functions.try_emplace(*invocation.in_function, FunctionUse{level_before})
           .first->second;
   use.peak_bytes = std::max(use.peak_bytes, level + cost.workspace - use.level_before);
-  if (invocation.operation->only_allocates) use.scratch_bytes += level - level_before;
   use.made_bytes += std::max<Bytes>(0, level - level_before);
 }
 

@@ -63,7 +63,16 @@ class Recorder {
   // The tensor was made from the host's data, and its maker may go on writing to it.
   void adopt(const Tensor& tensor, bool may_change);
   // For a call that has nothing to do with the tape, but takes memory during the step.
-  void count(Invocation& invocation);
+  // With `is_of_step`, so do its inputs.
+  void count(Invocation& invocation, bool is_of_step);
+
+  // Before and after a call that runs out of sight, and takes so much.
+  void allow(Bytes peak_bytes);
+  void take_result(const Tensor& tensor);
+  // A backward that builds a graph is recorded like forward, and reads saved tensors with no plan.
+  // This returns null if the user's code still has the storage. Otherwise the caller makes a tensor
+  // of the result, and passes that to Storages::revive.
+  BufferPtr recall(const Saved& saved);
 
   PassPtr owner;
 
@@ -82,6 +91,8 @@ class Recorder {
   Cost measure(Invocation& invocation, Key key);
   void connect(const CallPtr& call, Invocation& invocation, const Inputs& inputs,
                std::span<const EntryPtr> outputs, std::span<const std::size_t> positions);
+  BufferPtr remake_with_spares(const CellPtr& cell, Bytes peak_bytes);
+  void note_level(Bytes bytes);
   void note_level(const Invocation& invocation, Bytes level_before, const Cost& cost);
 
   std::shared_ptr<Tape> tape_;

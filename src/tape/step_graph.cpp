@@ -7,6 +7,7 @@
 #include <set>
 
 #include "capture/builder.hpp"
+#include "report/occupancy.hpp"
 
 namespace remate::tape {
 namespace {
@@ -84,12 +85,21 @@ StepGraph::StepGraph(const Tape& tape, Backward backward, Frame frame, Bytes for
       frame_(std::move(frame)),
       origin_(tape.origin()),
       forward_workspace_(forward_workspace),
-      other_seconds_(tape.activity.kernel_seconds + frame_.tick * tape.activity.plain_ticks()) {
+      other_seconds_(tape.activity.kernel_seconds + frame_.tick * tape.activity.plain_ticks()),
+      rounding_(tape.storages.rounding) {
   for (const EntryPtr& entry : tape.storages.made()) in_hand_.insert(entry->cell.get());
-  std::unordered_set<const Cell*> seen;
+  std::unordered_set<const Saved*> freed;
   for (const Stage& stage : backward_.stages) {
+    if (!backward_.keeps_graph) freed.insert(stage.saved.begin(), stage.saved.end());
     for (const CellPtr& cell : loose(cells_of(stage))) {
-      if (seen.insert(cell.get()).second) saved_.push_back(cell);
+      if (read_.insert(cell.get()).second) saved_.push_back(cell);
+    }
+  }
+  std::unordered_set<const Cell*> seen;
+  for (const Saved* saved : tape.saved()) {
+    const CellPtr& cell = saved->entry->cell;
+    if (is_loose(*cell) && !freed.contains(saved) && seen.insert(cell.get()).second) {
+      waiting_.push_back(cell);
     }
   }
   calls_ = calls_behind(saved_, [&](const Cell& cell) { return in_hand_.contains(&cell); });
@@ -112,18 +122,25 @@ const CallPtr* StepGraph::call_at(OpId op) const {
   return 0 < op && op < cut() ? &calls_[op - 1] : nullptr;
 }
 
-void StepGraph::check_inputs() const {
-  for (const CallPtr& call : calls_) {
-    for (const CellPtr& cell : call->inputs) {
-      if (!cell->producer && !cell->is_intact()) throw changed_input(*call);
-    }
+Bytes StepGraph::unread_bytes() const {
+  Bytes bytes = 0;
+  for (const CellPtr& cell : waiting_) {
+    if (!read_.contains(cell.get())) bytes += block_bytes(cell->bytes, rounding_);
   }
+  return bytes;
 }
 
-Graph StepGraph::build(Bytes cut_workspace, Bytes start_workspace) const {
-  GraphBuilder builder;
+Graph StepGraph::build(const Variant& variant) const {
+  GraphBuilder builder(rounding_);
+  std::vector<ValueId> batch;  // so that the graph shows what grows with it
   for (const auto& [name, bytes] : frame_.residents) {
-    if (bytes > 0) builder.add_resident(name, {.bytes = bytes});
+    if (bytes <= 0) continue;
+    const ValueId id = builder.add_resident(name, {.bytes = bytes});
+    if (name == batch_tensor_name) batch.push_back(id);
+  }
+  const std::span carried(waiting_.data(), variant.carries ? waiting_.size() : 0);
+  if (variant.carries && unread_bytes() > 0) {
+    builder.add_resident("tensors for a later backward", {.bytes = unread_bytes()});
   }
   int count = 0;
   const auto add = [&](NodeRecord record) {
@@ -137,6 +154,10 @@ Graph StepGraph::build(Bytes cut_workspace, Bytes start_workspace) const {
     for (const CellPtr& cell : loose(cells)) ids.push_back(cell_ids.at(cell.get()));
     return ids;
   };
+  std::unordered_set<const Cell*> reread;
+  for (const CallPtr& call : calls_) {
+    for (const CellPtr& cell : call->inputs) reread.insert(cell.get());
+  }
   std::vector<ValueId> gradient_ids(backward_.gradient_bytes.size());
   const auto add_stage = [&](const Stage& stage, Phase phase, Effect effect) {
     NodeRecord record{.kind = stage.name,
@@ -145,7 +166,13 @@ Graph StepGraph::build(Bytes cut_workspace, Bytes start_workspace) const {
                       .inputs = ids_of(cells_of(stage)),
                       .effect = effect,
                       .seconds = stage.seconds,
-                      .workspace = stage.workspace};
+                      .workspace = stage.workspace + (variant.has_guesses ? stage.guess : 0)};
+    for (const Saved* saved : stage.saved) {  // it may get copies
+      const Entry& entry = *saved->entry;
+      if (stage.may_write && !entry.is_weight && reread.contains(entry.cell.get())) {
+        record.workspace += entry.cell->bytes;
+      }
+    }
     for (const std::size_t at : stage.gradients) record.inputs.push_back(gradient_ids.at(at));
     for (const std::size_t at : stage.made) {
       record.outputs.push_back({.bytes = backward_.gradient_bytes.at(at)});
@@ -156,7 +183,7 @@ Graph StepGraph::build(Bytes cut_workspace, Bytes start_workspace) const {
 
   add_stage({.name = "forward as written",
              .seconds = std::max(0.0, other_seconds_),
-             .workspace = std::max(forward_workspace_, start_workspace)},
+             .workspace = std::max(forward_workspace_, variant.start_workspace)},
             Phase::forward, Effect::outside);
   for (const CallPtr& call : calls_) {
     NodeRecord record{.kind = call->operation->kind,
@@ -166,6 +193,9 @@ Graph StepGraph::build(Bytes cut_workspace, Bytes start_workspace) const {
                       .seconds = call->cost.seconds + frame_.tick * repeat_ticks,
                       .workspace = call->cost.workspace + call->made_bytes};
     const std::vector<CellPtr> outputs = loose(call->made());
+    if (!std::ranges::all_of(outputs, &Cell::is_fixed)) {
+      record.inputs.insert(record.inputs.end(), batch.begin(), batch.end());
+    }
     for (const CellPtr& cell : outputs) {
       record.outputs.push_back({.bytes = cell->bytes});
       record.workspace -= cell->bytes;
@@ -178,8 +208,9 @@ Graph StepGraph::build(Bytes cut_workspace, Bytes start_workspace) const {
     const std::vector<ValueId> ids = add(std::move(record));
     for (std::size_t at = 0; at < ids.size(); ++at) cell_ids[outputs[at].get()] = ids[at];
   }
-  add_stage({.name = "end of forward", .made = backward_.tangents, .workspace = cut_workspace},
-            Phase::forward, Effect::outside);
+  add_stage(
+      {.name = "end of forward", .made = backward_.tangents, .workspace = variant.cut_workspace},
+      Phase::forward, Effect::outside);
   for (const Stage& stage : backward_.stages) add_stage(stage, Phase::backward, Effect::ordered);
   add_stage({.name = "optimizer step",
              .seconds = frame_.step_seconds,
@@ -187,6 +218,9 @@ Graph StepGraph::build(Bytes cut_workspace, Bytes start_workspace) const {
             Phase::update, Effect::outside);
   std::vector<ValueId> lasting;
   for (const std::size_t at : backward_.lasting) lasting.push_back(gradient_ids.at(at));
+  for (const CellPtr& cell : carried) {
+    if (read_.contains(cell.get())) lasting.push_back(cell_ids.at(cell.get()));
+  }
   return builder.build(frame_.name, {}, lasting).graph;
 }
 
@@ -242,13 +276,17 @@ std::vector<OpId> StepGraph::postponed(const std::vector<OpId>& steps) const {
 }
 
 // It goes through the steps backwards, so that it meets each cell's last use first.
-Script StepGraph::script(const std::vector<OpId>& steps) const {
+Script StepGraph::script(const std::vector<OpId>& steps, bool carries) const {
   auto program = std::make_shared<Program>();
   Script script{.program = program};
   Table<Cell> cell_at(script.cells, program->cells, origin_.cell);
   Table<Call> position_of(script.calls, program->calls, origin_.call);
   std::set<std::size_t> needed;
   std::unordered_set<const Cell*> read_again;
+  for (const CellPtr& cell : std::span(waiting_.data(), carries ? waiting_.size() : 0)) {
+    program->carried.push_back(cell_at(cell));
+    if (read_.contains(cell.get())) needed.insert(cell_at(cell));
+  }
   const auto last_uses = [&](const std::vector<CellPtr>& cells) {
     std::vector<std::size_t> frees;
     for (const CellPtr& cell : loose(cells)) {
@@ -298,6 +336,20 @@ Script StepGraph::script(const std::vector<OpId>& steps) const {
     done = backward_.keeps_graph ? stage.start : stage.end;
   }
   return script;
+}
+
+Graph enlarged(Graph graph, Bytes state_bytes, const std::map<std::size_t, Bytes>& workspaces) {
+  const remate::Tensor state{"optimizer state", state_bytes};
+  const auto found = std::ranges::find(graph.tensors, state.name, &remate::Tensor::name);
+  if (found != graph.tensors.end()) {
+    found->bytes += state_bytes;
+  } else if (state_bytes > 0) {
+    graph.tensors.push_back(state);
+  }
+  for (const auto& [from_end, bytes] : workspaces) {
+    graph.ops.at(graph.ops.size() - 1 - from_end).workspace += bytes;
+  }
+  return graph;
 }
 
 }  // namespace remate::tape

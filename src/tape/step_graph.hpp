@@ -17,6 +17,7 @@ struct Stage {
   std::vector<std::size_t> made;
   double seconds = 0;
   Bytes workspace = 0;
+  Bytes guess = 0;             // more workspace, of a node that has yet to be seen to run
   bool unpacks_first = false;  // before it allocates anything
   bool may_write = false;      // to what it saved
 };
@@ -27,6 +28,7 @@ struct Backward {
   std::vector<std::size_t> tangents;  // the gradients that come from outside the stages
   std::vector<std::size_t> lasting;   // those that are still there at the end
   bool keeps_graph = false;
+  bool has_wild_guess = false;  // nothing like one of its nodes has been seen to run
 };
 
 // What a step holds and does beside the cells and calls that are planned.
@@ -60,24 +62,28 @@ class StepGraph {
   // The cells that the user's code holds now are there throughout backward.
   StepGraph(const Tape& tape, Backward backward, Frame frame, Bytes forward_workspace);
 
-  // The user's forward takes up to `cut_workspace` beside the cells that are kept.
-  Graph build(Bytes cut_workspace, Bytes start_workspace = 0) const;
+  Graph build(const Variant& variant) const;
   OpId cut() const { return 1 + static_cast<OpId>(calls_.size()); }
+  // Null if the op is no stage.
+  const Stage* stage_at(OpId op) const;
   // The saved cells that a plan may drop.
   const std::vector<CellPtr>& saved() const { return saved_; }
-  // Throws Unsupported if a call could no longer be repeated.
-  void check_inputs() const;
+  // Those that autograd will still hold after this backward.
+  const std::vector<CellPtr>& waiting() const { return waiting_; }
+  // Of those that this backward does not read.
+  Bytes unread_bytes() const;
+  const std::vector<CallPtr>& calls() const { return calls_; }
+  const Backward& backward() const { return backward_; }
 
   // Orders that keep the last few segments whole, and repeat each other one on demand.
   std::vector<std::vector<OpId>> orders_by_segment() const;
   // The same steps, with each repeat put off until a stage that has saved something.
   std::vector<OpId> postponed(const std::vector<OpId>& steps) const;
-  Script script(const std::vector<OpId>& steps) const;
+  Script script(const std::vector<OpId>& steps, bool carries) const;
 
  private:
   bool is_loose(const Cell& cell) const { return cell.producer && !in_hand_.contains(&cell); }
   std::vector<CellPtr> loose(std::vector<CellPtr> cells) const;
-  const Stage* stage_at(OpId op) const;
   const CallPtr* call_at(OpId op) const;
 
   Backward backward_;
@@ -85,9 +91,15 @@ class StepGraph {
   Origin origin_;
   Bytes forward_workspace_;
   double other_seconds_;
+  Rounding rounding_;
   std::unordered_set<const Cell*> in_hand_;
-  std::vector<CellPtr> saved_;
+  std::vector<CellPtr> saved_, waiting_;
+  std::unordered_set<const Cell*> read_;  // the same as `saved_`
   std::vector<CallPtr> calls_;
 };
+
+// A step's graph with more optimizer state, and with more workspace for some stages. Those are
+// counted from the end: 0 is the optimizer's step, and 1 is the last of autograd's nodes.
+Graph enlarged(Graph graph, Bytes state_bytes, const std::map<std::size_t, Bytes>& workspaces);
 
 }  // namespace remate::tape

@@ -51,6 +51,7 @@ EntryPtr Storages::meet(const Tensor& tensor, const PassPtr& reader) {
     entry->is_weight = is_ours || tensor.is_parameter;
     entry->is_buffer = residents.buffers.contains(entry->id);
     entry->counts_parts = !is_ours && !entry->is_buffer;
+    entry->cell->is_fixed = entry->is_weight || entry->is_buffer;
   } else if (tensor.is_parameter && entry->is_made) {  // a lazy module has just made its weight
     pin(*entry);
     disown(entry);
@@ -58,6 +59,7 @@ EntryPtr Storages::meet(const Tensor& tensor, const PassPtr& reader) {
     entry->is_weight = true;
     entry->digest.reset();
   }
+  if (!entry->is_made && !entry->cell->buffer) entry->cell->buffer = tensor.hold();
   if (!entry->is_made && !entry->cell->watch) entry->cell->watch = tensor.watch(entry->is_weight);
   if (entry->counts_parts) {
     Key part = tensor.place.offset;
@@ -67,6 +69,13 @@ EntryPtr Storages::meet(const Tensor& tensor, const PassPtr& reader) {
     if (is_new) count_parts(*entry);
   }
   return entry;
+}
+
+void Storages::notice(const Tensor& tensor, const PassPtr& reader) {
+  if (tensor.is_parameter || find(tensor.storage)) return;
+  Cell& cell = *meet(tensor, reader)->cell;
+  cell.buffer.reset();
+  cell.watch.reset();
 }
 
 void Storages::count_parts(Entry& entry) {
@@ -81,8 +90,24 @@ EntryPtr Storages::add(const Tensor& tensor, const PassPtr& maker, Key mark) {
   entry->is_made = true;
   entry->maker = maker;
   made_.push_back(entry);
-  live_bytes_ += entry->cell->bytes;
+  live_bytes_ += block_of(*entry->cell);
   return entry;
+}
+
+void Storages::revive(const EntryPtr& entry, const Tensor& tensor) {
+  find(tensor.storage);  // a dead storage may have had its id
+  Ledger::remove(*entry->cell);
+  entry->id = tensor.storage;
+  entry->storage = tensor.follow();
+  entry->cell->buffer = tensor.hold();
+  entry->is_blank = false;
+  entry->digest.reset();
+  entries_[entry->id] = entry;
+  outside_bytes_ += entry->outside_bytes;
+  if (!entry->is_made) return;
+  made_.push_back(entry);
+  live_bytes_ += block_of(*entry->cell);
+  loosen(*entry);
 }
 
 void Storages::pin(Entry& entry) {
@@ -95,10 +120,10 @@ void Storages::pin_all() {
 }
 
 bool Storages::note_growth(Entry& entry) {
-  const Bytes grown = entry.cell->buffer->size() - entry.cell->bytes;
-  entry.cell->bytes += grown;
-  if (entry.is_made) live_bytes_ += grown;
-  return grown != 0;
+  const Bytes block = block_of(*entry.cell);
+  const Bytes before = std::exchange(entry.cell->bytes, entry.cell->buffer->size());
+  if (entry.is_made) live_bytes_ += block_of(*entry.cell) - block;
+  return entry.cell->bytes != before;
 }
 
 bool Storages::wants(const Entry& entry) const {
@@ -121,7 +146,7 @@ void Storages::evict() {
 }
 
 void Storages::make_room(Bytes size) {
-  if (level() + kept.bytes() + outside_bytes_ + size > allowance.room) evict();
+  if (size > free_bytes()) evict();
 }
 
 CellPtr Storages::split(Entry& entry, Key mark, bool has_changed) {
@@ -139,16 +164,17 @@ CellPtr Storages::split(Entry& entry, Key mark, bool has_changed) {
   old->buffer = needs_copy && may_copy ? buffer->clone() : nullptr;
   old->watch.reset();
   entry.cell = new_cell(old->bytes, buffer, mark);
+  entry.cell->is_fixed = entry.is_weight || entry.is_buffer;
   entry.is_blank = false;
   entry.digest.reset();
   entry.is_changing |= is_pinned && old->buffer;
-  put_aside(old, old->bytes);
+  put_aside(old, block_of(*old));
   if (is_pinned && needs_copy && !may_copy) pin_all();  // they may have come from what is now lost
   return old;
 }
 
 void Storages::put_aside(const CellPtr& cell, Bytes size) {
-  cell->retired_at = clock_;
+  if (cell->retired_at == 0) cell->retired_at = clock_;
   if (cell->buffer) (cell->producer ? kept : pinned).add(cell, size);
 }
 
@@ -180,11 +206,11 @@ void Storages::retire(const EntryPtr& entry) {
   }
   remove(entry);
   entry->cell->watch.reset();
-  put_aside(entry->cell, entry->is_made ? entry->cell->bytes : entry->outside_bytes);
+  put_aside(entry->cell, entry->is_made ? block_of(*entry->cell) : entry->outside_bytes);
 }
 
 void Storages::disown(const EntryPtr& entry) {
-  if (std::erase(made_, entry) > 0) live_bytes_ -= entry->cell->bytes;
+  if (std::erase(made_, entry) > 0) live_bytes_ -= block_of(*entry->cell);
 }
 
 void Storages::remove(const EntryPtr& entry) {

@@ -4,6 +4,7 @@
 #include <optional>
 #include <unordered_map>
 
+#include "capture/records.hpp"
 #include "tape/pass.hpp"
 
 namespace remate::tape {
@@ -71,6 +72,9 @@ class Storages {
   // What is held even if nothing is kept.
   Bytes level() const { return live_bytes_ + pinned.bytes(); }
   Bytes outside_bytes() const { return outside_bytes_; }
+  // What can be allocated before the kept cells have to go.
+  Bytes free_bytes() const { return allowance.room - level() - kept.bytes() - outside_bytes_; }
+  Bytes block_of(const Cell& cell) const { return block_bytes(cell.bytes, rounding); }
   std::int64_t clock() const { return clock_; }
   std::vector<EntryPtr> entries() const;
   // Those that were made on the tape, and are still in the user's hands.
@@ -79,8 +83,12 @@ class Storages {
   EntryPtr find(StorageId id);
   // Finds it, or takes it for one from outside.
   EntryPtr meet(const Tensor& tensor, const PassPtr& reader);
+  // The same, but a new one may die, since no call will read it again.
+  void notice(const Tensor& tensor, const PassPtr& reader);
   // Its cell is pinned until it gets a producer.
   EntryPtr add(const Tensor& tensor, const PassPtr& maker, Key mark);
+  // The user's code had let go of it, and has it again as this tensor.
+  void revive(const EntryPtr& entry, const Tensor& tensor);
   void pin(Entry& entry);
   void pin_all();
   // Lets it die with the user's last tensor, unless there is a reason to hold it.
@@ -105,6 +113,7 @@ class Storages {
 
   Allowance allowance;
   Residents residents;
+  Rounding rounding = Rounding::none;
   Ledger kept, pinned;      // the cells that the user's code has let go of
   bool is_resting = false;  // a backward has ended, and no forward has begun since
   std::int64_t cell_count = 0;

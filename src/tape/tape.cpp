@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "runtime/heap.hpp"
+
 namespace remate::tape {
 namespace {
 
@@ -55,25 +57,47 @@ PassPtr Tape::add_pass(Bytes gradient_bytes) {
   return pass;
 }
 
-bool Tape::open_step(Situation situation, Bytes resident_bytes, NodeNumber next_node,
-                     bool must_record) {
+std::vector<Saved*> Tape::saved() const {
+  std::vector<Saved*> living;
+  for (const PassPtr& pass : passes()) {
+    if (pass->step == step_)
+      std::ranges::copy_if(pass->saved, std::back_inserter(living), std::identity{});
+  }
+  return living;
+}
+
+void Tape::note_gradients(Bytes gradient_bytes) {
+  storages.allowance.room += std::exchange(gradient_bytes_, gradient_bytes) - gradient_bytes;
+}
+
+bool Tape::open_step(Situation situation, const Opening& opening) {
   ++step_;
+  storages.evict();
   situation_ = std::move(situation);
-  origin_ = {storages.cell_count, call_count, saved_count_, next_node};
+  origin_ = {storages.cell_count, call_count, saved_count_, opening.next_node};
   cells_.clear();
   calls_.clear();
   activity = {};
   mark = 0;
+  first_keepable_ = 0;
+  gradient_bytes_ = opening.gradient_bytes;
   reads_history = has_gap_ = storages.is_resting = false;
 
   Routes::Forecast forecast = experience->routes.forecast(situation_);
   storages.allowance = std::move(forecast.allowance);
-  storages.allowance.room -= resident_bytes;
+  storages.allowance.room = std::max(storages.allowance.room, opening.budget_bytes) -
+                            opening.resident_bytes - gradient_bytes_;
+  Bytes left_bytes = 0;
   for (const Experience::Leftover& each : experience->leftovers) {
-    if (each.storage->is_alive() && !storages.find(each.id)) storages.allowance.room -= each.bytes;
+    if (each.storage->is_alive() && !storages.find(each.id)) left_bytes += each.bytes;
   }
+  storages.allowance.room -= std::max(left_bytes, experience->earlier_bytes);
+  std::vector<Experience::Leftover>& earlier = experience->earlier;
+  earlier.insert(earlier.end(), experience->leftovers.begin(), experience->leftovers.end());
+  std::erase_if(
+      earlier, [&](const auto& each) { return !opening.accumulates || !each.storage->is_alive(); });
   // An earlier pass that still waits for its backward is not part of any route.
-  if (!forecast.is_ample || must_record || may_reach_earlier_steps()) {
+  if (!forecast.is_ample || opening.must_record || may_reach_earlier_steps()) {
     is_recording_ = true;
     attach_all();
     outline.start({});
@@ -198,7 +222,7 @@ std::vector<Experience::Leftover> Tape::leftovers() const {
   std::vector<Experience::Leftover> found;
   for (const EntryPtr& entry : storages.entries()) {
     const Bytes bytes = entry->is_made ? entry->cell->bytes : entry->outside_bytes;
-    if (!entry->is_weight) found.push_back({entry->id, entry->storage, bytes});
+    if (!entry->is_weight) found.push_back({entry->id, entry->storage, bytes, entry->is_made});
   }
   return found;
 }
@@ -227,9 +251,23 @@ Holdings Tape::holdings() const {
     if (!entry->is_weight) held.batch += entry->outside_bytes;
     const bool is_resident =
         residents.weights.contains(entry->id) || residents.buffers.contains(entry->id);
-    if (entry->is_made && !is_resident) held.outputs += entry->cell->bytes;
+    if (entry->is_made && !is_resident) held.outputs += storages.block_of(*entry->cell);
   }
   return held;
+}
+
+Bytes Tape::count_earlier_steps() {
+  constexpr Bytes negligible = 4 << 10;  // a few losses, which the bookkeeping has room for
+  std::unordered_set<StorageId> seen;
+  Bytes bytes = 0;
+  for (const Experience::Leftover& each : experience->earlier) {
+    const bool is_apart = each.storage->is_alive() && !storages.find(each.id);
+    if (is_apart && seen.insert(each.id).second) bytes += each.bytes;
+  }
+  // It rises in strides, since each rise needs a plan.
+  Bytes& most = experience->earlier_bytes;
+  if (is_recording_ && bytes > most + negligible) most = std::max(bytes, most + most / 4);
+  return most;
 }
 
 void Tape::close(std::int64_t surroundings) {
@@ -285,11 +323,7 @@ RoutePtr Tape::resume() {
   if (!best) return nullptr;
   experience->routes.note_use(best);
   if (script) {
-    for (const CallPtr& call : script->calls) {
-      for (const CellPtr& cell : call->inputs) {
-        if (!cell->producer && !cell->is_intact()) throw changed_input(*call);
-      }
-    }
+    check_inputs(script->calls);
     prepare_backward(std::move(*script));
   }
   return best;
@@ -309,7 +343,11 @@ void Tape::learn(const Schedule& schedule, const Lesson& lesson) {
   if (has_gap_) return;
   const Script& script = schedule.script;
   auto marks = std::make_shared<Marks>();
-  for (const std::size_t at : script.program->kept) marks->insert(script.cells[at]->mark);
+  for (const auto* positions : {&script.program->kept, &script.program->carried}) {
+    for (const std::size_t at : *positions) {
+      if (script.cells[at]->number >= first_keepable_) marks->insert(script.cells[at]->mark);
+    }
+  }
   const bool is_reusable =
       lesson.is_reusable && !calls.is_lost() && !(reads_history && may_reach_earlier_steps());
   ending_.surroundings = lesson.surroundings;
@@ -328,7 +366,6 @@ std::map<Key, Cost> Tape::measured_costs() const {
 
 void Tape::begin_backward() {
   experience->leftovers = leftovers();
-  for (const PassPtr& pass : passes()) pass->copies.clear();
   if (replay) replay->begin(storages.kept.take_all());
 }
 
@@ -336,8 +373,11 @@ void Tape::end_backward() {
   experience->graphless_peak = 0;
   calls.add_key(ending_.surroundings);
   outline.add_key(ending_.surroundings);
-  if (std::optional<Replay> ended = std::exchange(replay, std::nullopt)) ended->end();
-  storages.evict();
+  if (std::optional<Replay> ended = std::exchange(replay, std::nullopt)) {
+    if (ended->program().carried.empty()) first_keepable_ = storages.cell_count;
+    for (const CellPtr& cell : ended->end()) storages.kept.add(cell, storages.block_of(*cell));
+  }
+  if (saved().empty()) storages.evict();
   for (const EntryPtr& entry : storages.made()) storages.loosen(*entry);
   storages.is_resting = true;
 }
@@ -352,6 +392,7 @@ void Tape::check_usable() const {
 
 BufferPtr Tape::unpack(const Saved& saved) {
   const CellPtr& cell = saved.entry->cell;
+  watch_heap(cell->bytes);  // its node is about to make a gradient of about that size
   if (BufferPtr copy = replay ? replay->lend(saved, *cell) : nullptr) return copy;
   if (cell->buffer) return cell->buffer;
   if (BufferPtr alive = saved.entry->storage->hold()) return alive;

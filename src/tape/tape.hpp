@@ -15,11 +15,20 @@ struct Holdings {
   Bytes kept = 0;
 };
 
+// The sizes in which the graphs of one step differ.
+struct Variant {
+  Bytes cut_workspace = 0;  // what the user's forward takes beside the cells that are kept
+  Bytes start_workspace = 0;
+  bool has_guesses = false;
+  bool carries = false;  // the cells that wait for a later backward stay
+};
+
 struct Schedule {
   Plan plan;
   std::shared_ptr<const Graph> graph;
   Script script;
   bool keeps_all = false;
+  Variant variant;
 };
 
 // What the front end learnt from walking autograd's graph.
@@ -27,6 +36,16 @@ struct Lesson {
   std::int64_t surroundings = 0;  // as a later step will pass them to `close`
   bool is_reusable = false;       // a later step on this path need not walk it
   double tick = 0;                // in seconds
+};
+
+// What a step has to begin with.
+struct Opening {
+  Bytes budget_bytes = 0;    // 0 if only a plan will tell
+  Bytes resident_bytes = 0;  // without the gradients
+  Bytes gradient_bytes = 0;
+  NodeNumber next_node = 0;
+  bool must_record = false;
+  bool accumulates = false;  // there has been no update since the latest step
 };
 
 class Tape : public std::enable_shared_from_this<Tape> {
@@ -37,8 +56,12 @@ class Tape : public std::enable_shared_from_this<Tape> {
   std::vector<PassPtr> passes() const;
   PassPtr add_pass(Bytes gradient_bytes);
 
-  // `resident_bytes` of the budget are taken already. Returns whether a route may serve.
-  bool open_step(Situation situation, Bytes resident_bytes, NodeNumber next_node, bool must_record);
+  // Returns whether a route may serve.
+  bool open_step(Situation situation, const Opening& opening);
+  // What autograd still holds of this step.
+  std::vector<Saved*> saved() const;
+  // After a backward that has left some of that, since the step may go on.
+  void note_gradients(Bytes gradient_bytes);
   // While it is false, autograd keeps its own tensors and only the outline is followed.
   bool is_recording() const { return is_recording_; }
   // Whether the step has left the routes for which it was not recorded.
@@ -65,9 +88,13 @@ class Tape : public std::enable_shared_from_this<Tape> {
   // After an interrupt or a refusal.
   void abandon();
 
+  // Returns Experience::earlier_bytes, which it may have raised.
+  Bytes count_earlier_steps();
   // Backward has been called. `surroundings` stands for all else that a plan depends on.
   void close(std::int64_t surroundings);
   Holdings holdings() const;
+  // The most that the step's passes have held, beside the kept cells.
+  Bytes highest_level() const;
   // The route that serves this backward, if any. The backward is then prepared.
   RoutePtr resume();
   // Keeps the schedule for later steps.
@@ -108,11 +135,12 @@ class Tape : public std::enable_shared_from_this<Tape> {
   void attach_all();
   std::optional<Script> bind(const std::shared_ptr<const Program>& program) const;
   bool may_reach_earlier_steps() const;
-  Bytes highest_level() const;
 
   std::vector<std::weak_ptr<Pass>> passes_;
   std::int64_t step_ = 0;
   std::int64_t saved_count_ = 0;
+  Bytes gradient_bytes_ = 0;
+  std::int64_t first_keepable_ = 0;  // an earlier backward of the step has dropped older cells
   Origin origin_;
   Situation situation_;
   Ending ending_;

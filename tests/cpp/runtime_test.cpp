@@ -5,6 +5,7 @@
 #include <fstream>
 #include <utility>
 
+#include "capture/builder.hpp"
 #include "expect_error.hpp"
 #include "runtime/allocations.hpp"
 #include "runtime/host_memory.hpp"
@@ -25,6 +26,15 @@ TEST(Allocations, ReleasingAnOlderBlockLowersTheLevel) {
   EXPECT_EQ(replay_allocations(events).kept_bytes, 100);
 }
 
+TEST(Allocations, AGraphCountsTheLargestBlockThatCudaMayGive) {
+  GraphBuilder builder(Rounding::cuda);
+  const ValueId input = builder.add_resident("x", {.bytes = 4});
+  const std::vector<ValueId> made = builder.add_node(
+      {.name = "f", .inputs = {input}, .outputs = {{.bytes = (1 << 20) + 1}}, .workspace = 513});
+  const Graph graph = builder.build("rounded", made).graph;
+  EXPECT_EQ(plan(graph, parse_budget("100%")).peak_bytes, 512 + (2 << 20) + 512 + 1024);
+}
+
 TEST(HostMemory, TheTightestLimitCounts) {
   namespace fs = std::filesystem;
   const fs::path root = fs::path(testing::TempDir()) / ("remate-" + std::to_string(getpid()));
@@ -42,6 +52,10 @@ TEST(HostMemory, TheTightestLimitCounts) {
   put("sys/fs/cgroup/pod/memory.current", "30000\n");
   put("sys/fs/cgroup/pod/memory.stat", "anon 5\ninactive_file 10000\n");
   EXPECT_EQ(free_host_bytes(root), 70000);
+  put("sys/fs/cgroup/pod/memory.stat", "inactive_file 10000\nactive_file 5000\n");
+  EXPECT_EQ(free_host_bytes(root), 75000);
+  put("sys/fs/cgroup/pod/memory.high", "80000\n");
+  EXPECT_EQ(free_host_bytes(root), 65000);
   put("sys/fs/cgroup/memory/old/memory.limit_in_bytes", "60000\n");
   EXPECT_EQ(free_host_bytes(root), 60000);
 

@@ -116,6 +116,42 @@ TEST_F(Tape, ACallThatIsRepeatedReadsTheValueFromBeforeAWrite) {
   EXPECT_EQ(batch.memory->numbers.front(), 3);
 }
 
+TEST_F(Tape, ASecondBackwardRepeatsOnlyIfThereIsNoRoom) {
+  for (const Bytes budget : {ample, tight}) {
+    const Vector batch(Sums(length, 0));
+    Step step(std::make_shared<tape::Experience>(), batch);
+    {
+      Vector hidden = batch;
+      for (int layer = 0; layer < 20; ++layer) step.save(hidden = step.call(add_one, hidden));
+    }
+    allocator() = {.level = allocator().level};
+    const Sums first = step.backward(budget, true);
+    const int runs = allocator().runs;
+    EXPECT_EQ(step.backward(budget), first);
+    EXPECT_EQ(allocator().runs > runs, budget == tight);
+    EXPECT_LE(allocator().peak, budget);
+  }
+}
+
+TEST_F(Tape, WhatARecordedBackwardReadsCanBeDroppedAgain) {
+  const Vector batch(Sums(length, 0));
+  Step step(experience, batch);
+  Sums expected;
+  {
+    Vector hidden = batch;
+    for (int layer = 1; layer <= 12; ++layer) {
+      step.save(hidden = step.call(add_one, hidden));
+      expected.insert(expected.begin(), layer * length);
+    }
+  }
+  for (int layer = 12; layer >= 1; --layer) {
+    step.save(step.call(add_one, step.recall(layer - 1)));
+    expected.insert(expected.begin(), (layer + 1) * length);
+  }
+  EXPECT_EQ(step.backward(tight), expected);
+  EXPECT_LE(allocator().peak, tight);
+}
+
 TEST_F(Tape, ADecisionRunsOnce) {
   std::int64_t drawn = 0;
   Function choose("choose", [&](std::int64_t /*number*/) { return drawn; });

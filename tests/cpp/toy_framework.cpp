@@ -88,7 +88,7 @@ struct Application : tape::Invocation {
 };
 
 tape::PassPtr open_pass(tape::Tape& tape, const Vector& batch) {
-  tape.open_step({.batch = {batch.bytes}, .batch_bytes = batch.bytes}, 0, 0, false);
+  tape.open_step({.batch = {batch.bytes}, .batch_bytes = batch.bytes}, {});
   tape::PassPtr pass = tape.add_pass(0);
   tape.storages.meet(batch, pass);
   return pass;
@@ -172,11 +172,20 @@ void Step::save(const Vector& vector) {
   saved.kept.push_back(vector);
 }
 
-void Step::plan(Bytes budget) {
+Vector Step::recall(std::size_t position) {
+  const Saved& saved = *saved_[position];
+  const tape::BufferPtr buffer = recorder_.recall(saved);
+  if (!buffer) return vector_in(tape->unpack(saved));
+  Vector vector = vector_in(buffer);
+  tape->storages.revive(saved.entry, vector);
+  return vector;
+}
+
+void Step::plan(Bytes budget, bool keeps_graph) {
   was_planned = true;
   tape->start_recording();
   tape->close(0);
-  tape::Backward backward;
+  tape::Backward backward{.keeps_graph = keeps_graph};
   for (auto saved = saved_.rbegin(); saved != saved_.rend(); ++saved) {
     backward.stages.push_back({.name = "node",
                                .node = (*saved)->node,
@@ -195,18 +204,19 @@ void Step::plan(Bytes budget) {
   tape->prepare_backward(choice.usable.script);
 }
 
-std::vector<std::int64_t> Step::backward(Bytes budget) {
+std::vector<std::int64_t> Step::backward(Bytes budget, bool keeps_graph) {
   tape->close(0);
-  if (!tape->resume()) plan(budget);
+  if (!tape->resume()) plan(budget, keeps_graph);
   tape->begin_backward();
   std::vector<std::int64_t> sums;
-  for (; !saved_.empty(); saved_.pop_back()) {
-    const Saved& saved = *saved_.back();
+  for (std::size_t at = saved_.size(); at-- > 0;) {
+    const Saved& saved = *saved_[at];
     if (const auto stage = tape->replay ? tape->replay->stage_of(saved) : std::nullopt) {
       tape->replay->reach(*stage);
     }
     const Vector read = saved.entry ? vector_in(tape->unpack(saved)) : saved.kept.front();
     sums.push_back(std::reduce(read.memory->numbers.begin(), read.memory->numbers.end()));
+    if (!keeps_graph) saved_.pop_back();
   }
   tape->end_backward();
   return sums;

@@ -63,8 +63,10 @@ class Step {
 
   Vector call(const Function& function, const Vector& input);
   void save(const Vector& vector);
+  // As a backward that is recorded reads it.
+  Vector recall(std::size_t position);
   // Returns the sum of each saved vector, from the last to the first.
-  std::vector<std::int64_t> backward(Bytes budget);
+  std::vector<std::int64_t> backward(Bytes budget, bool keeps_graph = false);
 
   std::shared_ptr<tape::Tape> tape;
   bool was_planned = false;
@@ -72,7 +74,7 @@ class Step {
  private:
   struct Saved;
 
-  void plan(Bytes budget);
+  void plan(Bytes budget, bool keeps_graph);
 
   tape::PassPtr pass_;
   tape::Recorder recorder_;

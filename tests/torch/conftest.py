@@ -8,7 +8,7 @@ import torch
 
 from torch_models import DEVICE
 
-pytest.register_assert_rewrite("torch_checks")
+pytest.register_assert_rewrite("torch_checks", "torch_loops")
 
 
 def pytest_collection_modifyitems(items):

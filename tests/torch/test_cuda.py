@@ -15,7 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import remate.torch
 import torch_models
-from torch_checks import Trainee, check, repeated_kinds, was_recomputed
+from torch_checks import Trainee, check, repeated_kinds, size_of, was_recomputed
 from torch_models import CLASSES, labels, perceptron
 
 pytestmark = pytest.mark.devices("cuda")
@@ -171,14 +171,21 @@ def test_measure_leaves_the_users_memory_history():
     assert {12345, 54321} <= {entry["size"] for entry in entries if entry["action"] == "alloc"}
 
 
-def test_cudnns_search_for_algorithms_is_not_taken_for_workspace(interface):
+def test_cudnns_search_for_algorithms_stays_within_the_budget(interface):
     model, x, y = torch_models.unet()
     ours = Trainee(model, x[:7], y[:7])  # a shape that cuDNN has not met
     with torch.backends.cudnn.flags(enabled=True, benchmark=True):
-        train, planned = ours.budgeted(interface, "min")
+        ours.train(*ours.budgeted(interface, "min"))
+
+
+def test_the_budget_covers_the_allocators_blocks(interface):
+    ours = Trainee(*torch_models.resnet50())
+    train, planned = ours.budgeted(interface, "min")
+    others = torch.cuda.memory_allocated() - size_of(ours.model.state_dict(), ours.x, ours.y)
+    torch.cuda.reset_peak_memory_stats()
+    for _ in range(3):
         train(ours.x, ours.y)
-        peak = max(ours.train(train, planned))
-    assert planned.plan.peak_bytes < 1.3 * peak
+    assert torch.cuda.max_memory_allocated() - others <= planned.plan.budget_bytes
 
 
 def test_auto_leaves_room_for_rounding_and_fragmentation(interface):

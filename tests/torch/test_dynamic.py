@@ -120,17 +120,6 @@ def test_a_dropped_output_is_freed_at_once(backend):
     assert one_pass()() is None
 
 
-def test_a_gradient_inside_forward_is_refused():
-    class Slope(nn.Module):
-        def forward(self, x):
-            return torch.autograd.grad(x.sin().sin().sum(), x, create_graph=True)[0]
-
-    model, x, _ = perceptron(Slope())
-    remate.torch.limit_memory(model, "1GiB", verbose=0)
-    with pytest.raises(remate.UnsupportedError, match="inside forward"):
-        model(x)
-
-
 class Attention(nn.Module):
     def __init__(self):
         super().__init__()

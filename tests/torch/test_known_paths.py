@@ -133,14 +133,14 @@ def looping_batches(*counts):
 def test_an_ample_budget_records_only_the_first_step():
     batches = looping_batches(4, 4, 4)
     limit, *_ = train_both((Looping(), *batches[0]), "1GiB", batches)
-    assert limit._model.was_observed == [True, False, False]
+    assert limit._members[0].was_observed == [True, False, False]
 
 
 @any_device
 def test_a_step_that_was_not_recorded_may_outgrow_the_budget():
     batches = looping_batches(3, 3, 40, 3, 40)
     limit, _, plain_peaks = train_both((Looping(), *batches[0]), "5MB", batches)
-    assert limit._model.was_observed[:3] == [True, False, False]
+    assert limit._members[0].was_observed[:3] == [True, False, False]
     assert max(plain_peaks) > 2 * limit.plan.budget_bytes
 
 

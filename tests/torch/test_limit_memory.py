@@ -67,3 +67,17 @@ def test_memory_wall():
     budgeted = run_example("memory_wall.py", "--budget", "auto")
     assert budgeted.returncode == 0, budgeted.stderr
     assert "step 2: loss" in budgeted.stdout
+
+
+def test_auto_under_a_limit_on_address_space():
+    budgeted = run_example("memory_wall.py", "--limit", "address", "--budget", "auto")
+    assert "step 2: loss" in budgeted.stdout, budgeted.stderr
+
+
+@pytest.mark.parametrize("interface", ["limit_memory", "compile_step"])
+def test_the_process_grows_about_as_much_as_its_tensors(interface):
+    script = Path(__file__).with_name("torch_growth.py")
+    output = subprocess.check_output([sys.executable, script, interface], text=True)
+    budget, ours, plain = map(int, output.split())
+    assert ours < 1.5 * budget
+    assert ours < 0.5 * plain

@@ -137,8 +137,6 @@ def test_changes_between_forward_and_backward_are_never_silent():
     x += 1
     with pytest.raises(RuntimeError, match="inplace"):
         loss.backward()
-    with pytest.raises(remate.UnsupportedError, match="create_graph"):
-        torch.autograd.grad(model(x).square().mean(), list(model.parameters()), create_graph=True)
 
 
 def test_the_loss_is_planned_with_the_model():

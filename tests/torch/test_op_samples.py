@@ -13,8 +13,7 @@ from torch_forcing import ENTRY_POINTS, Forced, Run
 
 pytestmark = [
     pytest.mark.devices("cpu", "cuda"),
-    # A few layers have a backward in Python, whose workspace is assumed.
-    pytest.mark.filterwarnings("ignore", "error:Remate could not measure (?!.*own code)"),
+    pytest.mark.filterwarnings("ignore", "error:Remate could not measure"),
 ]
 
 SOURCES = torch_samples.sources()

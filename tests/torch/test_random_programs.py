@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 from torch_checks import Trainee, any_device, was_recomputed
+from torch_loops import compare
 from torch_models import CLASSES, DEVICE, labels
 
 pytestmark = any_device
@@ -103,7 +104,9 @@ STATEMENTS = [
     lambda program, x, y: x.view_as(x).detach() * y.sin() + x,
     lambda program, x, y: x.gather(1, y.argsort(dim=1, stable=True)),
     lambda program, x, y: x + x[y[:, 0] > y[:, 1]].tanh().sum(0) / ROWS,
-    lambda program, x, y: torch.view_as_real(torch.complex(x, y).conj().sin())[..., 1].tanh(),
+    lambda program, x, y: torch.view_as_real(torch.complex(x.float(), y.float()).conj().sin())[
+        ..., 1
+    ].tanh(),
     lambda program, x, y: (x * -0.0).copysign(y) + x.softmax(1),
 ]
 
@@ -161,3 +164,93 @@ def test_budget_holds_and_training_is_unchanged(seed):
     smallest = max(plan.budget_bytes for plan in plans)
     assert smallest < plain_peak
     train_within(dice.randint(smallest, plain_peak))
+
+
+class Rounding(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return (x * 16).round() / 16
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.saved_tensors[0].expand(6, -1, -1).cos().mean(0)
+
+
+def contrastive(model, x, y):
+    scores = model(x) @ model(x.flip(0)).t()
+    return functional.cross_entropy(scores.float(), torch.arange(ROWS, device=DEVICE))
+
+
+def self_distilled(model, x, y):
+    output = model(x)
+    with torch.no_grad():
+        target = model(x.flip(0)).softmax(1)
+    return functional.kl_div(output.log_softmax(1), target, reduction="batchmean")
+
+
+def penalised(model, x, y):
+    x = x.detach().requires_grad_()
+    loss = functional.cross_entropy(model(x), y)
+    return loss + torch.autograd.grad(loss, x, create_graph=True)[0].square().sum()
+
+
+LOSSES = [
+    *(contrastive, self_distilled, penalised),
+    lambda model, x, y: functional.cross_entropy(model(x).repeat(1, 20), y, label_smoothing=0.1),
+    lambda model, x, y: (Rounding.apply(model(x)) - functional.one_hot(y, CLASSES)).abs().mean(),
+]
+OPTIMIZERS = [
+    lambda weights: torch.optim.SGD(weights, 0.01, momentum=0.9),
+    lambda weights: torch.optim.AdamW(weights, fused=True),
+    lambda weights: torch.optim.Adam(weights, amsgrad=True, foreach=True),
+    torch.optim.Adagrad,
+    torch.optim.RMSprop,
+]
+
+
+def once(losses):
+    losses().backward()
+
+
+def accumulated(losses):
+    for _ in range(2):
+        losses().backward()
+
+
+def summed(losses):
+    (losses() + losses()).backward()
+
+
+def one_after_the_other(losses):
+    for loss in (losses(), losses()):
+        loss.backward()
+
+
+def twice(losses):
+    loss = losses()
+    loss.backward(retain_graph=True)
+    loss.square().backward()
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("REMATE_TEST_SEEDS", 15))))
+def test_under_any_loss_optimizer_wrapper_and_number_of_passes(seed):
+    dice = random.Random(1000 + seed)
+    models = [Program(dice), nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh())]
+    loss, optimizer = LOSSES[seed % len(LOSSES)], dice.choice(OPTIMIZERS)
+    backward = dice.choice([once, accumulated, summed, one_after_the_other, twice])
+    wrapper = dice.choice([lambda model: model, torch.autocast(DEVICE, torch.bfloat16)])
+
+    def step(models, optimizers, x, y):
+        model = wrapper(lambda x: models[0](models[1](x)))
+        backward(lambda: loss(lambda x: model(x).float(), x, y))
+        nn.utils.clip_grad_norm_(models[0].parameters(), 1.0)
+        for each in optimizers:
+            each.step()
+            each.zero_grad()
+
+    batch = torch.randn(ROWS, WIDTH), labels(ROWS)
+    plain, ours = compare(models, batch, step, "min", optimizer=optimizer)
+    assert ours.count_tanh() > plain.count_tanh()
+    smallest = ours.budget_bytes
+    compare(models, batch, step, dice.randint(smallest, 2 * plain.peak), optimizer=optimizer)

@@ -8,7 +8,8 @@ from torch._subclasses import FakeTensorMode
 
 from remate._core import Effect
 from remate.torch._measure import meter, probe
-from remate.torch._memory import devices
+from remate.torch._memory import devices, optimizers
+from remate.torch._planning import make_planner
 from remate.torch._trace.codegen import generator_of
 from remate.torch._trace.recorder import Recorder
 
@@ -108,3 +109,20 @@ def test_cudnns_recurrent_layer_runs_once_if_it_has_dropout(dropout, effect, fak
         aten._cudnn_rnn(x, weights, 2, flat, state, None, *sizes, *options)
 
     assert nodes_of(recur)["_cudnn_rnn"].effect == effect
+
+
+def test_an_optimizers_state_and_the_weights_are_counted_in_blocks(fake_gpu):
+    weights = [torch.nn.Parameter(torch.empty(size, device=GPU)) for size in (3, 2**18 + 1)]
+    assert devices.rounding_bytes(weights) == (512 - 12) + (2**20 + 512 - 4)
+    state = optimizers.footprint(torch.optim.SGD(weights, momentum=0.9), weights).state_bytes
+    assert state == 512 + 2 * 2**20 + 512
+
+
+def test_cudnns_trials_are_turned_off_aloud(capsys):
+    planner = make_planner("1GiB", 1, None, 0, "eager")
+    with torch.backends.cudnn.flags(benchmark=True):
+        planner.begin_step(torch.device("cpu"), None)
+        assert torch.backends.cudnn.benchmark
+        planner.begin_step(GPU, None)
+        assert not torch.backends.cudnn.benchmark
+    assert "cudnn.benchmark is now off" in capsys.readouterr().out

@@ -34,8 +34,10 @@ def check_trainer(model, train, share):
     assert differences({name: after[name] for name in before}, before) != []
 
 
-def hugging_face_trainer(folder, **options):
-    examples = [{"input_ids": row, "labels": row} for row in torch.randint(500, (24, 128))]
+def hugging_face_trainer(folder, examples=None, **options):
+    examples = examples or [
+        {"input_ids": row, "labels": row} for row in torch.randint(500, (24, 128))
+    ]
 
     def train(model):
         arguments = transformers.TrainingArguments(
@@ -56,6 +58,21 @@ def hugging_face_trainer(folder, **options):
 def test_trainer_with_accumulation(tmp_path):
     train = hugging_face_trainer(tmp_path, gradient_accumulation_steps=2)
     check_trainer(torch_models.gpt2()[0], train, 0.6)
+
+
+@any_device
+def test_trainer_holds_all_the_batches_of_an_update(tmp_path):
+    class Regression(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body = torch_models.tower(12)
+
+        def forward(self, x):
+            return {"loss": self.body(x).square().mean()}
+
+    examples = [{"x": each} for each in torch.randn(64, 256, 64)]
+    train = hugging_face_trainer(tmp_path, examples, gradient_accumulation_steps=8)
+    check_trainer(Regression(), train, 0.75)
 
 
 @any_device
@@ -92,7 +109,6 @@ def texts(*columns):
 
 
 @any_device
-@pytest.mark.filterwarnings("ignore:Remate could not measure")
 def test_sft_trainer(tmp_path):
     tokenizer, settings = trl_options()
 
@@ -110,7 +126,6 @@ def test_sft_trainer(tmp_path):
 
 
 @any_device
-@pytest.mark.filterwarnings("ignore:Remate could not measure")
 def test_dpo_trainer(tmp_path):
     """With LoRA, the reference is the model itself with its adapter off."""
     tokenizer, settings = trl_options()
@@ -124,6 +139,23 @@ def test_dpo_trainer(tmp_path):
 
     config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj", "up_proj"])
     check_trainer(peft.get_peft_model(torch_models.llama()[0], config), train, TRL_SHARE)
+
+
+@any_device
+def test_dpo_trainer_with_a_reference_model(tmp_path):
+    """The trainer's second model is counted, though the limit was never told of it."""
+    tokenizer, settings = trl_options()
+    model = torch_models.llama()[0]
+
+    def train(policy):
+        pairs = texts("prompt", "chosen", "rejected")
+        arguments = trl.DPOConfig(tmp_path, **settings)
+        reference = copy.deepcopy(model).to(DEVICE)
+        trl.DPOTrainer(
+            policy, reference, args=arguments, train_dataset=pairs, processing_class=tokenizer
+        ).train()
+
+    check_trainer(model, train, 0.75)
 
 
 def test_own_checkpointing_and_pinned_outputs_are_reported(capsys):

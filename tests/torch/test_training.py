@@ -89,7 +89,6 @@ class Custom(nn.Module):
         return Cube.apply(x)
 
 
-@pytest.mark.filterwarnings("ignore:Remate could not measure CubeBackward")
 def test_custom_function(interface):
     check(interface, perceptron(Custom()))
 
@@ -115,7 +114,6 @@ class Noisy(nn.Module):
         return soft_sign(x) * torch.rand(x.shape, generator=self.generator, device=DEVICE)
 
 
-@pytest.mark.filterwarnings("ignore:Remate could not measure Generated")
 def test_custom_op_and_private_generator(interface, tmp_path):
     planned = check(interface, perceptron(Noisy(), Noisy(), Noisy()), "min")
     assert "rand" in repeated_kinds(planned, tmp_path)
@@ -130,12 +128,10 @@ class Checkpointed(nn.Module):
         return checkpoint(self.body, x, use_reentrant=self.use_reentrant)
 
 
-@pytest.mark.filterwarnings("ignore:Remate could not measure CheckpointFunction")
 def test_the_models_own_checkpoints_are_replaced(interface):
     check(interface, perceptron(Checkpointed(False), Checkpointed(False)), "60%")
 
 
-@pytest.mark.filterwarnings("ignore:Remate could not measure")
 def test_a_reentrant_checkpoint_runs_as_written(interface):
     check(interface, perceptron(Checkpointed(True), Checkpointed(False)), "min")
 

@@ -11,7 +11,6 @@ from torch_checks import Trainee, check
 from torch_models import perceptron, tower
 
 pytestmark = [
-    pytest.mark.filterwarnings("ignore:Remate could not measure"),
     pytest.mark.parametrize("interface", ["limit_memory", "compile_step"]),
 ]
 

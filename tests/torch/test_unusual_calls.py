@@ -193,7 +193,6 @@ def check(make, entry_point, **options):
 
 
 @any_device
-@pytest.mark.filterwarnings("ignore:Remate could not measure")
 @pytest.mark.parametrize("name", UNTRACED)
 @pytest.mark.parametrize("entry_point", ENTRY_POINTS)
 @pytest.mark.parametrize("backend", ["eager", "inductor"])

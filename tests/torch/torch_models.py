@@ -103,6 +103,15 @@ class Branch(nn.Module):
         return x.sin() if x.sum().item() > -1e30 else x
 
 
+class Applying(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function.apply(x)
+
+
 def perceptron(*middle):
     """Its activations, of 512 KiB each, far outweigh its weights."""
     model = nn.Sequential(nn.Linear(16, 64), tower(), *middle, tower(), nn.Linear(64, CLASSES))

@@ -36,7 +36,7 @@ tape::NodeNumber latest_node() {
 
 // The tape's own small blocks split the holes that tensors leave, so the heap can grow by all that
 // a pass makes. That must be stopped before there is a plan.
-void watch_heap(Bytes made_bytes) {
+void fit_heap_early(Bytes made_bytes) {
   static Bytes next_check = 32 << 20;
   if (made_bytes < next_check) return;
   next_check = made_bytes + made_bytes / 4;
@@ -83,16 +83,31 @@ class TorchRecorder {
     }
     TorchInvocation invocation(op, args, kwargs, device_, pass_object_);
     core_.record(invocation);
-    if (device_.is_cpu) watch_heap(tape_->activity.made_bytes);
+    if (device_.is_cpu) fit_heap_early(tape_->activity.made_bytes);
     return invocation.result;
   }
 
+  template <bool IsOfStep>
   nb::object count(nb::handle op_object, nb::handle args, nb::handle kwargs) {
     const TorchOp& op = TorchOp::of(op_object);
     if (op.is_ignored || op.only_views) return call_with(op.function, args, kwargs);
     TorchInvocation invocation(op, args, kwargs, device_, owner());
-    core_.count(invocation);
+    core_.count(invocation, IsOfStep);
     return invocation.result;
+  }
+
+  void allow(Bytes peak_bytes) {
+    const With plainly(torch().no_function_modes);
+    owner();
+    core_.allow(peak_bytes);
+  }
+
+  void take_results(nb::handle tensors) {
+    const With plainly(torch().no_function_modes);
+    std::vector<TorchTensor> parts;
+    for (const nb::handle tensor : tensors) TorchTensor::add_parts(tensor, parts);
+    for (const TorchTensor& part : parts) core_.take_result(part);
+    core_.note_node(latest_node());
   }
 
   nb::object pack(nb::handle tensor, bool checks_version) {
@@ -121,6 +136,12 @@ class TorchRecorder {
     saved.keep(tensor);
     if (!had_strayed && tape_->has_strayed() && !on_stray.is_none()) on_stray();
     return packed;
+  }
+
+  nb::object unpack(TorchSaved& saved) {
+    if (saved.tape != tape_ || !tape_->is_recording() || tape_->replay) return saved.unpack();
+    owner();
+    return saved.recall(core_);
   }
 
   // Returns whether that was all that there is to do.
@@ -179,7 +200,10 @@ nb::object pack(nb::handle tensor) {
 }
 
 nb::object unpack(nb::handle packed) {
-  return is_tensor(packed) ? nb::borrow(packed) : nb::cast<TorchSaved&>(packed).unpack();
+  if (is_tensor(packed)) return nb::borrow(packed);
+  auto& saved = nb::cast<TorchSaved&>(packed);
+  TorchRecorder* const recorder = saved.tape->replay ? nullptr : current_recorder();
+  return recorder != nullptr ? recorder->unpack(saved) : saved.unpack();
 }
 
 nb::object dispatch(nb::handle mode, nb::handle op, nb::handle /*types*/, nb::handle args,
@@ -227,7 +251,10 @@ void bind_torch_recorder(nb::module_& module) {
               nb::for_getter(nb::sig("def frame(self) -> typing.Any")))
       .def_rw("on_stray", &TorchRecorder::on_stray, nb::arg().none())
       .def("run", &TorchRecorder::run, "op"_a, "args"_a, "kwargs"_a)
-      .def("count", &TorchRecorder::count, "op"_a, "args"_a, "kwargs"_a)
+      .def("count", &TorchRecorder::count<true>, "op"_a, "args"_a, "kwargs"_a)
+      .def("tally", &TorchRecorder::count<false>, "op"_a, "args"_a, "kwargs"_a)
+      .def("allow", &TorchRecorder::allow, "peak_bytes"_a)
+      .def("take_results", &TorchRecorder::take_results, "tensors"_a)
       .def("enter", &TorchRecorder::enter, "module"_a, "is_outermost"_a)
       .def("leave", &TorchRecorder::leave, "module"_a);
   module.def("pack", &pack<true>);

@@ -83,4 +83,16 @@ nb::object TorchSaved::unpack() {
   return as_torch(buffer).tensor_at(place);
 }
 
+nb::object TorchSaved::recall(tape::Recorder& recorder) {
+  if (tensor_) return unpack();
+  const Repeating repeating;
+  check_version();
+  tape->check_usable();
+  const tape::BufferPtr buffer = recorder.recall(*this);
+  if (!buffer) return unpack();
+  nb::object tensor = as_torch(buffer).tensor_at(place);
+  tape->storages.revive(entry, TorchTensor(tensor));
+  return tensor;
+}
+
 }  // namespace remate::python

@@ -1,7 +1,7 @@
 // The Python objects of a tape, its passes and its saved tensors.
 #pragma once
 
-#include "tape/tape.hpp"
+#include "tape/recorder.hpp"
 #include "tensors.hpp"
 
 namespace remate::python {
@@ -25,6 +25,8 @@ class TorchSaved : public tape::Saved {
   void arm() override;
   void give_up_tensor() override;
   nb::object unpack();
+  // For a backward that is itself recorded.
+  nb::object recall(tape::Recorder& recorder);
 
   // Autograd's graph keeps these alive through it.
   nb::object tape_object, pass_object;

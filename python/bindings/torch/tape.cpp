@@ -26,7 +26,8 @@ struct BoundExperience {
 
 using StoredCost = std::tuple<tape::Key, double, Bytes, Bytes>;
 using PythonPlanner = std::function<BoundPlan(std::shared_ptr<const Graph>,
-                                              std::optional<std::vector<std::vector<OpId>>>, bool)>;
+                                              std::optional<std::vector<std::vector<OpId>>>, bool,
+                                              std::optional<Bytes>)>;
 
 std::vector<TorchTensor> parts_of(nb::handle tensors) {
   const With plainly(torch().no_function_modes);
@@ -43,8 +44,8 @@ bool has_entry(BoundTape& tape, nb::handle tensors, const Test& test) {
   });
 }
 
-bool open_step(BoundTape& tape, nb::handle batch, std::int64_t key, Bytes resident_bytes,
-               bool must_record) {
+bool open_step(BoundTape& tape, nb::handle batch, std::int64_t key, Bytes budget_bytes,
+               Bytes resident_bytes, Bytes gradient_bytes, bool must_record, bool accumulates) {
   tape::Situation situation{.key = static_cast<tape::Key>(key)};
   for (const TorchTensor& part : parts_of(batch)) {
     situation.key = tape::mix(situation.key, part.place.type + part.place.shape.size());
@@ -52,14 +53,15 @@ bool open_step(BoundTape& tape, nb::handle batch, std::int64_t key, Bytes reside
     situation.batch_bytes += part.bytes;
   }
   const auto next_node = nb::cast<tape::NodeNumber>(torch().next_node_number());
-  return tape.core->open_step(std::move(situation), resident_bytes, next_node, must_record);
+  return tape.core->open_step(std::move(situation), {budget_bytes, resident_bytes, gradient_bytes,
+                                                     next_node, must_record, accumulates});
 }
 
 // The core tells a refusal from any other error.
 tape::FindPlan from_python(const PythonPlanner& planner) {
   return [&planner](const tape::PlanRequest& request) -> Plan {
     try {
-      return planner(request.graph, request.orders, request.is_revision);
+      return planner(request.graph, request.orders, request.is_revision, request.own_budget);
     } catch (const nb::python_error& error) {
       if (!error.matches(nb::module_::import_("remate._errors").attr("BudgetError"))) throw;
       throw BudgetError(nb::str(error.value()).c_str(),
@@ -128,7 +130,6 @@ void bind_saved(nb::module_& module) {
 void bind_pass(nb::module_& module) {
   nb::class_<tape::FunctionUse>(module, "FunctionUse")
       .def_ro("peak_bytes", &tape::FunctionUse::peak_bytes)
-      .def_ro("scratch_bytes", &tape::FunctionUse::scratch_bytes)
       .def_ro("made_bytes", &tape::FunctionUse::made_bytes);
   nb::class_<BoundPass>(module, "Pass")
       .def(
@@ -141,6 +142,7 @@ void bind_pass(nb::module_& module) {
           "is_finished", [](const BoundPass& self) { return self.core->is_finished; },
           [](BoundPass& self, bool is_finished) { self.core->is_finished = is_finished; })
       .def_prop_ro("step", [](const BoundPass& self) { return self.core->step; })
+      .def_prop_ro("peak_bytes", [](const BoundPass& self) { return self.core->peak_bytes; })
       .def("functions", [](const BoundPass& self) { return self.core->functions; })
       .def("layers",
            [](const BoundPass& self) {
@@ -164,6 +166,7 @@ void bind_pass(nb::module_& module) {
             return living;
           },
           nb::rv_policy::none)
+      .def("drop_copies", [](const BoundPass& self) { self.core->copies.clear(); })
       .def("restore_buffers", [](const BoundPass& self) {
         for (const auto& [id, copy] : self.core->copies) {
           as_torch(copy.original).storage().attr("copy_")(as_torch(copy.before->buffer).storage());
@@ -179,12 +182,13 @@ void bind_planning(nb::module_& module) {
       .def_rw("tangents", &tape::Backward::tangents)
       .def_rw("lasting", &tape::Backward::lasting)
       .def_rw("keeps_graph", &tape::Backward::keeps_graph)
+      .def_rw("has_wild_guess", &tape::Backward::has_wild_guess)
       .def(
           "add_stage",
           [](tape::Backward& self, const std::string& name, const std::string& layer,
              tape::NodeNumber node, const std::vector<const TorchSaved*>& saved,
              const Positions& gradients, const Positions& made, double seconds, Bytes workspace,
-             bool unpacks_first, bool may_write) {
+             Bytes guess, bool unpacks_first, bool may_write) {
             self.stages.push_back({name,
                                    layer,
                                    node,
@@ -193,11 +197,12 @@ void bind_planning(nb::module_& module) {
                                    made,
                                    seconds,
                                    workspace,
+                                   guess,
                                    unpacks_first,
                                    may_write});
           },
           "name"_a, "layer"_a, "node"_a, "saved"_a, "gradients"_a, "made"_a, "seconds"_a,
-          "workspace"_a, "unpacks_first"_a, "may_write"_a);
+          "workspace"_a, "guess"_a, "unpacks_first"_a, "may_write"_a);
   nb::class_<tape::Frame>(module, "Frame")
       .def(nb::init<std::string, std::vector<std::pair<std::string, Bytes>>, Bytes, double,
                     double>(),
@@ -222,8 +227,9 @@ void bind_planning(nb::module_& module) {
           },
           "tape"_a, "backward"_a, "frame"_a, "forward"_a)
       .def("sketch", [](const tape::StepGraph& self, const tape::Forward& forward) {
-        return std::make_shared<Graph>(self.build(forward.workspace(self.saved())));
+        return std::make_shared<Graph>(self.build({forward.workspace(self.saved())}));
       });
+  module.def("enlarged", &tape::enlarged, "graph"_a, "state_bytes"_a, "workspaces"_a);
   nb::class_<tape::Holdings>(module, "Holdings")
       .def_ro("outside", &tape::Holdings::outside)
       .def_ro("batch", &tape::Holdings::batch)
@@ -235,8 +241,16 @@ void bind_planning(nb::module_& module) {
 void bind_experience(nb::module_& module) {
   nb::class_<BoundExperience>(module, "Experience")
       .def(nb::init<>())
-      .def_prop_ro("route_count",
-                   [](const BoundExperience& self) { return self.core->routes.size(); })
+      .def_prop_ro(
+          "batch_bytes",
+          [](const BoundExperience& self) {
+            Bytes bytes = 0;
+            for (const auto& each : self.core->leftovers) {
+              if (!each.is_made && each.storage->is_alive()) bytes += each.bytes;
+            }
+            return bytes;
+          },
+          "Of the latest step's inputs, those that are still there.")
       .def("add_costs", [](BoundExperience& self, const std::vector<StoredCost>& costs) {
         for (const auto& [key, seconds, peak_bytes, workspace] : costs) {
           self.core->costs.add(key, {seconds, peak_bytes, workspace});
@@ -248,16 +262,21 @@ void bind_recording(nb::class_<BoundTape>& bound) {
   bound
       .def(
           "__init__",
-          [](BoundTape* self, const BoundExperience& experience) {
+          [](BoundTape* self, const BoundExperience& experience, Rounding rounding) {
             new (self) BoundTape{std::make_shared<tape::Tape>(experience.core)};
+            self->core->storages.rounding = rounding;
           },
-          "experience"_a)
+          "experience"_a, "rounding"_a)
       .def_prop_ro("step", [](const BoundTape& self) { return self.core->step(); })
       .def_prop_ro("first_node", [](const BoundTape& self) { return self.core->origin().node; })
       .def_prop_ro("made_bytes",
                    [](const BoundTape& self) { return self.core->activity.made_bytes; })
-      .def_prop_ro("is_resting",
-                   [](const BoundTape& self) { return self.core->storages.is_resting; })
+      .def_prop_ro("seconds",
+                   [](const BoundTape& self) { return self.core->activity.kernel_seconds; })
+      .def_prop_ro("has_saved", [](const BoundTape& self) { return !self.core->saved().empty(); })
+      .def_prop_rw(
+          "is_resting", [](const BoundTape& self) { return self.core->storages.is_resting; },
+          [](BoundTape& self, bool is_resting) { self.core->storages.is_resting = is_resting; })
       .def_prop_ro("is_abandoned", [](const BoundTape& self) { return self.core->is_abandoned; })
       .def_prop_ro("is_recording", [](const BoundTape& self) { return self.core->is_recording(); })
       .def_prop_ro("has_gap", [](const BoundTape& self) { return self.core->has_gap(); })
@@ -266,7 +285,8 @@ void bind_recording(nb::class_<BoundTape>& bound) {
            [](BoundTape& self, const Census& census, nb::handle extra, bool is_sharded) {
              self.core->storages.residents = census.residents(extra, is_sharded);
            })
-      .def("open_step", &open_step, "batch"_a, "key"_a, "resident_bytes"_a, "must_record"_a)
+      .def("open_step", &open_step, "batch"_a, "key"_a, "budget_bytes"_a, "resident_bytes"_a,
+           "gradient_bytes"_a, "must_record"_a, "accumulates"_a)
       .def("start_recording", [](BoundTape& self) { self.core->start_recording(); })
       .def("forget_past",
            [](BoundTape& self) {
@@ -276,6 +296,16 @@ void bind_recording(nb::class_<BoundTape>& bound) {
       .def("knows",
            [](BoundTape& self, nb::handle tensors) {
              return has_entry(self, tensors, [](const tape::Entry&) { return true; });
+           })
+      .def("knows_storage",
+           [](BoundTape& self, nb::handle storage) {
+             return self.core->storages.find(storage.ptr()) != nullptr;
+           })
+      .def("note_gradients", [](BoundTape& self, Bytes bytes) { self.core->note_gradients(bytes); })
+      .def("note_peak",
+           [](BoundTape& self, Bytes bytes) {
+             Bytes& peak = self.core->experience->graphless_peak;
+             peak = std::max(peak, bytes);
            })
       .def("has_made",
            [](BoundTape& self, nb::handle tensors) {
@@ -315,6 +345,7 @@ void bind_recording(nb::class_<BoundTape>& bound) {
 
 void bind_replay(nb::class_<BoundTape>& bound) {
   bound.def("close", [](BoundTape& self, std::int64_t key) { self.core->close(key); })
+      .def("count_earlier_steps", [](BoundTape& self) { return self.core->count_earlier_steps(); })
       .def("holdings", [](const BoundTape& self) { return self.core->holdings(); })
       .def("make_room", [](BoundTape& self, Bytes size) { self.core->storages.make_room(size); })
       .def("resume",

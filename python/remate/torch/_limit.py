@@ -1,8 +1,10 @@
 """Keeps the user's own training loop within a budget."""
 
+import contextlib
 import functools
 import gc
 import weakref
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -31,6 +33,13 @@ class _Enforcer:
         self._compiled: CompiledEngine | None = None
         self._is_traceable = True
         self._bypass: weakref.ref[scope.Call] | None = None
+
+    def install(self) -> None:
+        loop = self._loop
+        self._guard.is_off = False
+        self._guard.cover_parameters()
+        for member in loop.members:
+            module_hooks.add(member, self)
         if modes.is_compiled_in_place(loop.model):
             self._honour_compile()
         elif loop.planner.uses_inductor:
@@ -54,6 +63,9 @@ class _Enforcer:
         self._honour_compile()
 
     def _honour_compile(self) -> None:
+        if self._loop.is_group:
+            self._loop.planner.say_once("models that share a budget train without torch.compile.")
+            return
         if not self._loop.planner.uses_inductor:
             self._loop.planner.use_inductor()
             self._loop.planner.say_once(
@@ -104,8 +116,9 @@ class _Enforcer:
         call = modes.compiled_call(model)
         if isinstance(call, functools.partial) and call.func == self._call:
             modes.set_compiled_call(model, call.args[1])
-        if module_hooks.limit_of(model) is self:
-            module_hooks.remove(model)
+        for member in self._loop.members:
+            if module_hooks.limit_of(member) is self:
+                module_hooks.remove(member)
 
 
 modes.never_compile(_Enforcer._call, inside=False)
@@ -115,9 +128,17 @@ class Limit:
     """A budget in force on a model. Make one with `limit_memory`."""
 
     def __init__(self, loop: Loop) -> None:
-        self._loop, self._model = loop, loop.model
+        self._loop, self._members = loop, loop.members
         self._enforcer = _Enforcer(loop)
-        module_hooks.add(loop.model, self._enforcer)
+        self._enforcer.install()
+
+    @contextlib.contextmanager
+    def _lifted(self) -> Iterator[None]:
+        self._enforcer.remove()
+        try:
+            yield
+        finally:
+            self._enforcer.install()
 
     @property
     def plan(self) -> _core.Plan | None:
@@ -155,8 +176,18 @@ def _unwrapped(model: torch.nn.Module) -> torch.nn.Module:
     return model if inner is None else _unwrapped(inner)
 
 
+def _members_of(model: object) -> list[torch.nn.Module]:
+    given: Sequence[Any] = model if isinstance(model, list | tuple) and model else [model]
+    for each in given:
+        if not isinstance(each, torch.nn.Module):
+            raise TypeError(
+                f"model must be a torch.nn.Module or a list of them, not {type(each).__name__}"
+            )
+    return list(dict.fromkeys(map(_unwrapped, given)))
+
+
 def limit_memory(
-    model: torch.nn.Module,
+    model: torch.nn.Module | Sequence[torch.nn.Module],
     budget: int | float | str = "auto",
     *,
     optimizer: Optimizer | str = "AdamW",
@@ -168,23 +199,26 @@ def limit_memory(
 ) -> Limit:
     """Keep each training step of `model` within `budget`: forward, loss, backward and update.
 
-    `budget` is bytes, "8GiB", "50%", "min" or "auto". It also covers the state and step of
-    `optimizer` (the object or its name), and `reserve`, the bytes of any other tensors that you
-    hold. A step begins when the model or any module in it is called with gradients on. It is
-    planned when backward is called, which raises BudgetError if nothing fits; `time_limit` and
-    `seed` go to the planner. `backend="inductor"` fuses kernels, which changes the rounding.
-    `verbose=0` prints nothing. An earlier limit on the model is replaced.
+    A list of models shares one budget. That is bytes, "8GiB", "50%", "min" or "auto". It also
+    covers the optimizers, which Remate finds; until one exists, `optimizer` (an object or a name)
+    stands in. `reserve` is for tensors that you hold outside the step.
+
+    A step begins when any module of the model is called with gradients on. It is planned when
+    backward is called, which raises BudgetError if nothing fits; `time_limit` and `seed` go to the
+    planner. `backend="inductor"` fuses kernels, which changes the rounding. `verbose=0` prints
+    nothing. An earlier limit on the model is replaced.
     """
-    if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    members = _members_of(model)
     if isinstance(optimizer, str):
         optimizers.optimizer_class(optimizer)
-    elif not isinstance(optimizer, Optimizer):
-        raise TypeError(f"optimizer must be a torch.optim object or its name, not {optimizer!r}")
-    model = _unwrapped(model)
-    _advice.check_parameters(model)
+    else:
+        optimizer = optimizers.given(optimizer)
     planner = make_planner(budget, verbose, time_limit, seed, backend)
-    loop = Loop(model, planner, optimizer, _reserve_bytes(reserve))
-    if isinstance(earlier := module_hooks.limit_of(model), _Enforcer):
-        earlier.remove()
+    if len(members) > 1 and planner.uses_inductor:
+        raise ValueError('backend="inductor" takes one model, not a list')
+    loop = Loop(members, planner, optimizer, _reserve_bytes(reserve))
+    _advice.check_parameters(loop.model)
+    for earlier in map(module_hooks.limit_of, members):
+        if isinstance(earlier, _Enforcer):
+            earlier.remove()
     return Limit(loop)

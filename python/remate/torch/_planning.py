@@ -78,7 +78,7 @@ def _record(node: Node, number: int, ids: dict[Value, int], after: list[int]) ->
 
 def build(outline: Outline, names: dict[int, str]) -> _core.Capture:
     """`names` are those of the model's tensors, by their `id`."""
-    builder = _core.GraphBuilder()
+    builder = _core.GraphBuilder(devices.rounding(outline.device))
     ids = {}
     uncounted = distinct_bytes([*outline.inputs, *outline.trace.constants.values(), *outline.held])
     residents = [*zip(outline.trace.inputs, outline.inputs, strict=True)]
@@ -138,6 +138,19 @@ class OutlinePlanner:
     def say_once(self, text: str) -> None:
         self._planner.say_once(text)
 
+    def begin_step(self, device: torch.device, latest: _core.Plan | None) -> None:
+        if device.type == "cpu":
+            _core.begin_heap_watch(latest)
+        elif devices.stop_cudnn_trials(device):
+            self.say_once("cudnn.benchmark is now off, since its trials take all the free memory.")
+
+    def known_budget(self, device: torch.device, own_bytes: int) -> int:
+        """0 if only a plan will tell."""
+        return self._planner.known_budget(lambda: devices.free_bytes(device) + own_bytes)
+
+    def plan_apart(self, graph: _core.Graph, budget: int) -> _core.Plan:
+        return self._planner.plan_apart(graph, budget)
+
     def note_eager(self, note: str) -> None:
         self.say_once(note + " Inductor is not used." * self.uses_inductor)
 
@@ -170,6 +183,7 @@ class OutlinePlanner:
             plan = self._planner.find(graph, usable_bytes, batch_size, is_revision=is_revision)
         else:
             plan = self._planner.choose(graph, usable_bytes, orders, is_revision=is_revision)
+        self.begin_step(device, plan)
         if device.type == "cpu" and plan.peak_bytes > self._highest_peak:
             self._highest_peak = plan.peak_bytes
             _core.trim_heap()

@@ -12,7 +12,7 @@ from remate import _core
 from remate._errors import BudgetError, UnsupportedError
 from remate.torch import _advice
 from remate.torch._compat import distributed, private
-from remate.torch._memory import optimizers
+from remate.torch._memory import devices, optimizers
 from remate.torch._memory.loop import Loop
 from remate.torch._planning import (
     OutlinePlanner,
@@ -105,7 +105,7 @@ class Step:
                 if self._steps_taken == before:
                     raise dynamo.never_ran()
                 return results
-        engine = TapeEngine(Loop(self._model, self._planner, self._optimizer, reserve=0))
+        engine = TapeEngine(Loop([self._model], self._planner, self._optimizer, reserve=0))
         results = self._train_on_tape(engine, call)
         self._tape = engine
         if note:
@@ -133,6 +133,7 @@ class Step:
 
     def _run(self, region: Region, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         optimizer = self._optimizer
+        self._planner.begin_step(devices.training_device(inputs), self.plan)
         for parameter in optimizers.parameters_of(optimizer):
             if private.has_gradient_hooks(parameter):
                 raise UnsupportedError("compile_step cannot run gradient hooks: use limit_memory")

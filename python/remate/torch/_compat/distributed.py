@@ -91,10 +91,12 @@ def gathered_bytes(model: torch.nn.Module) -> int:
     return throughout + _COPIES_OF_A_LEAF * largest_leaf
 
 
-def bucket_bytes(model: torch.nn.Module) -> int:
+def ddp_around(model: torch.nn.Module) -> DistributedDataParallel | None:
+    """It can be seen only during forward."""
+    return model if isinstance(model, DistributedDataParallel) else private.running_ddp()
+
+
+def bucket_bytes(wrapper: DistributedDataParallel) -> int:
     """DDP holds a flat copy of the gradients, and makes one of the buffers to send them."""
-    wrapper = model if isinstance(model, DistributedDataParallel) else private.running_ddp()
-    if wrapper is None:
-        return 0
     trained = [each for each in wrapper.parameters() if each.requires_grad]
     return sum(each.nbytes for each in (*trained, *wrapper.buffers()))

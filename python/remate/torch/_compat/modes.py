@@ -25,6 +25,7 @@ with interfaces_of_this_release():
     from torch._dynamo.eval_frame import OptimizedModule
     from torch._higher_order_ops import utils as hop_utils
     from torch.utils._device import DeviceContext
+    from torch.utils._python_dispatch import TorchDispatchMode
 
     _TRACING_MODES = [
         getattr(torch._C._TorchDispatchModeKey, name) for name in ("FAKE", "PROXY", "FUNCTIONAL")
@@ -88,6 +89,26 @@ without_function_modes = torch._C.DisableTorchFunction
 has_function_mode = torch._C._is_torch_function_mode_enabled
 without_dispatch_modes = torch._C._DisableTorchDispatch
 top_saved_hooks: Callable[[bool], Any] = _autograd._top_saved_tensors_default_hooks
+
+
+class Mode(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return is_compiling_higher_order_op()
+
+
+class Calling(Mode):
+    """Its handler makes each ATen call, given the op, its arguments and its keywords."""
+
+    def __init__(self, handler: Callable[[Any, Any, Any], Any]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._handler = handler
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with without_function_modes():
+            return self._handler(op, args, kwargs or {})
 
 
 @contextlib.contextmanager

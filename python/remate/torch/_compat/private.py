@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +17,7 @@ with interfaces_of_this_release():
         _default_to_fused_or_foreach,
         _global_optimizer_post_hooks,
         _global_optimizer_pre_hooks,
+        register_optimizer_step_pre_hook,
     )
     from torch.utils._python_dispatch import TorchDispatchMode
     from torch.utils._pytree import tree_leaves, tree_map_only
@@ -168,6 +168,11 @@ def runs_foreign_code(node: Any) -> bool:
     return is_custom or isinstance(node, torch._C._FunctionBase)
 
 
+def function_name(node: Any) -> str:
+    """Two libraries may give their Functions the same name."""
+    return f"{getattr(node, '_forward_cls', type(node)).__module__}.{node.name()}"
+
+
 def input_shapes(node: Any) -> list[tuple[tuple[int, ...], torch.dtype]]:
     """Of the gradients that an autograd node takes."""
     return [(tuple(each.shape), each.dtype) for each in node._input_metadata]
@@ -247,7 +252,16 @@ def below_autograd() -> Iterator[None]:
 
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-    return bool(own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks)
+    users = [
+        each for each in _global_optimizer_pre_hooks.values() if not hasattr(each, "is_remates")
+    ]
+    return bool(own or users or _global_optimizer_post_hooks)
+
+
+def add_step_hook(hook: Any) -> RemovableHandle:
+    """For every optimizer. `has_step_hooks` ignores it."""
+    hook.is_remates = True
+    return register_optimizer_step_pre_hook(hook)
 
 
 def bare_step(optimizer: torch.optim.Optimizer) -> Callable[[Any], Any]:
@@ -267,6 +281,10 @@ def defaults_to_foreach(parameters: list[torch.Tensor]) -> bool:
 
 def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def set_children(module: torch.nn.Module, children: Any) -> None:
+    vars(module)["_modules"] = children
 
 
 def running_ddp() -> Any:
@@ -302,14 +320,3 @@ def shard_groups(module: Any) -> list[ShardGroup]:
             )
         )
     return found
-
-
-def is_in_accelerate_loop() -> bool:
-    """Hugging Face's Trainer runs one."""
-    state = sys.modules.get("accelerate.state")
-    return bool(state and state.GradientState._shared_state and state.GradientState().in_dataloader)
-
-
-def is_lightning_module(model: torch.nn.Module) -> bool:
-    packages = (sys.modules.get(name) for name in ("lightning.pytorch", "pytorch_lightning"))
-    return any(isinstance(model, package.LightningModule) for package in packages if package)

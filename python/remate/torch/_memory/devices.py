@@ -10,6 +10,7 @@ import torch
 
 from remate import _core
 from remate._errors import UnsupportedError
+from remate.torch import _ops
 from remate.torch._compat import distributed
 
 _BOOKKEEPING_BYTES = 32 * 1024  # generator states and scalars that Dynamo and the optimizer make
@@ -71,6 +72,23 @@ def overhead_bytes(device: torch.device) -> int:
     return _BOOKKEEPING_BYTES + (_library_bytes(device) if device.type == "cuda" else 0)
 
 
+def rounding(device: torch.device) -> _core.Rounding:
+    return _core.Rounding.CUDA if device.type == "cuda" else _core.Rounding.NONE
+
+
+def rounding_bytes(tensors: Iterable[torch.Tensor]) -> int:
+    """The most that the allocator adds to these."""
+    parts = [part for each in tensors if each.is_cuda for part in _ops.dense_parts(each) or [each]]
+    return sum(_core.block_bytes(each.nbytes, _core.Rounding.CUDA) - each.nbytes for each in parts)
+
+
+def stop_cudnn_trials(device: torch.device) -> bool:
+    """Returns whether they were on. They take whatever memory is free, on each thread anew."""
+    if was_on := device.type == "cuda" and torch.backends.cudnn.benchmark:
+        torch.backends.cudnn.benchmark = False
+    return bool(was_on)
+
+
 def free_bytes(device: torch.device) -> int:
     if device.type != "cuda":
         return _core.free_host_bytes() // distributed.ranks_on_this_host()
@@ -88,7 +106,7 @@ def kernel_setting(device: torch.device) -> str:
     if device.type == "cuda":
         cudnn = backends.cudnn
         parts += [torch.cuda.get_device_name(device), backends.cuda.matmul.fp32_precision]
-        parts += [cudnn.version(), cudnn.enabled, cudnn.benchmark, cudnn.deterministic]
+        parts += [cudnn.version(), cudnn.enabled, cudnn.deterministic]
         parts += [cudnn.conv.fp32_precision, torch.cuda.get_allocator_backend()]
         parts += [backends.cuda.preferred_blas_library(), _workspace_bytes(device)]
     return repr(parts)

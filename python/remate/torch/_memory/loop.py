@@ -4,7 +4,7 @@ import math
 import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch.nn.parameter import is_lazy
@@ -13,11 +13,14 @@ from torch.optim import Optimizer
 from remate import _core
 from remate._errors import UnsupportedError
 from remate.torch import _ops
-from remate.torch._compat import distributed, private
+from remate.torch._compat import distributed, modes, private
 from remate.torch._layout import Layout
-from remate.torch._memory import optimizers
-from remate.torch._planning import OutlinePlanner
+from remate.torch._memory import devices, optimizers
+from remate.torch._memory.loaders import Fetched
+from remate.torch._memory.stepping import Stepping
+from remate.torch._planning import OutlinePlanner, distinct_bytes
 
+_Module = TypeVar("_Module", bound=torch.nn.Module)
 FEW_OUTPUTS = 4
 """A model that returns more returns a cache or hidden states, which the loss does not use."""
 
@@ -84,6 +87,12 @@ class Surroundings:
     owned_bytes: int
     """The optimizer state and gradients that exist now."""
 
+    def resident_bytes(self) -> dict[str, int]:
+        """Each weight may have a gradient, which is rounded like it."""
+        rounded = [*self.held, *(each for each in self.held if each.requires_grad)]
+        rounding = {"the allocator's rounding": devices.rounding_bytes(rounded)}
+        return {"weights": distinct_bytes(self.held), **rounding, **self.set_aside}
+
     @property
     def step_workspace(self) -> int:
         return self.footprint.workspace
@@ -91,7 +100,10 @@ class Surroundings:
 
 def refuse_double_backward() -> None:
     if torch.is_grad_enabled():
-        raise UnsupportedError("Remate cannot differentiate twice (create_graph=True)")
+        raise UnsupportedError(
+            "a compiled model cannot be differentiated twice (create_graph=True): use "
+            'backend="eager", without torch.compile'
+        )
 
 
 def modified_in_place(shape: Sequence[int]) -> RuntimeError:
@@ -105,32 +117,64 @@ def _bytes_of(tensors: Iterable[torch.Tensor]) -> int:
     return sum(map(_ops.bytes_of, {id(tensor): tensor for tensor in tensors}.values()))
 
 
+class Models(torch.nn.Module):
+    """Several under one budget. It keeps none of them alive."""
+
+    def __init__(self, members: Sequence[torch.nn.Module]) -> None:
+        super().__init__()
+        numbered = {str(number): member for number, member in enumerate(members)}
+        private.set_children(self, weakref.WeakValueDictionary(numbered))
+
+
+def _living(references: Iterable[weakref.ref[_Module]]) -> list[_Module]:
+    return [each for reference in references if (each := reference()) is not None]
+
+
 class Loop:
     def __init__(
         self,
-        model: torch.nn.Module,
+        models: Sequence[torch.nn.Module],
         planner: OutlinePlanner,
         optimizer: Optimizer | str,
         reserve: int | None,
     ) -> None:
-        self._model, self.planner, self.reserve = weakref.ref(model), planner, reserve
+        self._members = [*map(weakref.ref, models)]
+        self._group = Models(models) if len(models) > 1 else None
+        self.planner, self.reserve = planner, reserve
         self.latest: tuple[_core.Plan, _core.Graph] | None = None
-        self._optimizer = optimizer
-        self._footprints: dict[Any, optimizers.Footprint] = {}
+        self.stepping, self.fetched = Stepping(optimizer), Fetched()
+        self._has_updated = False
+        self._teachers: list[weakref.ref[torch.nn.Module]] = []
         self._pending: weakref.ref[AnyPass] | None = None
         self._living: list[weakref.ref[AnyPass]] = []
-        self._bucket_bytes = 0
+        self._buckets: dict[weakref.ref[Any], int] = {}
+
+    @property
+    def members(self) -> list[torch.nn.Module]:
+        return _living(self._members)
+
+    @property
+    def is_group(self) -> bool:
+        return self._group is not None
 
     @property
     def is_alive(self) -> bool:
-        return self._model() is not None
+        return bool(self.members)
 
     @property
     def model(self) -> torch.nn.Module:
-        model = self._model()
-        if model is None:
+        if not (members := self.members):
             raise UnsupportedError("the limited model was deleted before its backward")
-        return model
+        return members[0] if self._group is None else self._group
+
+    @property
+    def teachers(self) -> list[torch.nn.Module]:
+        """Other modules that the steps use."""
+        return _living(self._teachers)
+
+    def add_teacher(self, module: torch.nn.Module) -> None:
+        if module not in (teachers := self.teachers):
+            self._teachers = [*map(weakref.ref, (*teachers, module))]
 
     def _company(self, inputs: Sequence[torch.Tensor], owner: AnyPass | None = None) -> Company:
         pending = self._pending() if self._pending else None
@@ -148,11 +192,21 @@ class Loop:
 
     def note_ddp(self) -> bool:
         """During forward, when DDP can be seen. Returns whether the model is in it."""
-        self._bucket_bytes = distributed.bucket_bytes(self.model)
-        return bool(self._bucket_bytes)
+        if (wrapper := distributed.ddp_around(self.model)) is not None:
+            self._buckets[weakref.ref(wrapper)] = distributed.bucket_bytes(wrapper)
+        return wrapper is not None
+
+    def _bucket_bytes(self) -> int:
+        return sum(size for wrapper, size in self._buckets.items() if wrapper() is not None)
+
+    def begin_step(self, device: torch.device) -> None:
+        self.planner.begin_step(device, self.latest and self.latest[0])
+        self.fetched = self.fetched.updated(self.members, device)
 
     def begin_pass(self, inputs: Sequence[torch.Tensor]) -> Company:
+        self.begin_step(devices.training_device(inputs))
         self.note_ddp()
+        self.stepping.seek(self.model.parameters())
         return self._company(inputs)
 
     def add_pass(self, owner: AnyPass) -> None:
@@ -163,51 +217,70 @@ class Loop:
         """At the start of its backward."""
         return self._company(inputs, owner)
 
-    def fetched_batches(self) -> int:
-        """Beside the one in hand. A trainer's loader is one ahead, to learn when the data ends."""
-        return int(private.is_in_accelerate_loop() or private.is_lightning_module(self.model))
-
     def settings(self) -> tuple[Any, ...]:
         """Changes whenever the surroundings might, for the same company."""
-        given = self._optimizer
-        settings = given if isinstance(given, str) else optimizers.settings_of(given)
-        return settings, self._bucket_bytes
+        teachers = tuple(map(id, self.teachers))
+        return self.stepping.settings(), self._bucket_bytes(), teachers, self.fetched
 
-    def state_count(self) -> int:
-        """How many parameters the optimizer has state for."""
-        return 0 if isinstance(self._optimizer, str) else len(self._optimizer.state)
+    def _weights(self, leaves: Sequence[torch.Tensor] = ()) -> list[torch.Tensor]:
+        """The models' own, and all those of their optimizers."""
+        parameters = distributed.stored_parameters(self.model)
+        self.stepping.seek([*parameters, *(e for e in leaves if isinstance(e, torch.nn.Parameter))])
+        stepped = [each for own in self.stepping.living for each in optimizers.parameters_of(own)]
+        distinct = {id(each): each for each in (*parameters, *stepped)}.values()
+        return [each for each in distinct if not is_lazy(each)]
+
+    def is_accumulating(self, gradient_bytes: int) -> bool:
+        """Asked as each step opens. Only an optimizer shows when an update has been made."""
+        has_updated, self._has_updated = self._has_updated, False
+        return gradient_bytes > 0 and not has_updated and bool(self.stepping.living)
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        """One that was made after the latest plan must fit too, or nothing is updated."""
+        self._has_updated = True
+        if self.stepping.has_met(optimizer):
+            return
+        with modes.suspended():
+            planned = self.stepping.planned
+            is_ours = self.stepping.meet(optimizer, set(map(id, self._weights())))
+            if not is_ours or self.latest is None:
+                return
+            trainable = [each for each in self._weights() if each.requires_grad]
+            needed = self.stepping.footprint(trainable)
+            state, workspace = (
+                max(0, needed.state_bytes - planned.state_bytes),
+                max(0, needed.workspace - planned.workspace),
+            )
+            if state or workspace:
+                graph = _core.enlarged(self.latest[1], state, {0: workspace})
+                plan = self.planner.find_plan(graph, devices.training_device(trainable), 0)
+                self.latest = plan, graph
 
     def surroundings(self, company: Company, leaves: Sequence[torch.Tensor]) -> Surroundings:
         """The plan itself counts the gradients of `leaves`, if the company keeps them."""
-        parameters = distributed.stored_parameters(self.model)
-        optimizer = None if isinstance(self._optimizer, str) else self._optimizer
-        stepped = [] if optimizer is None else optimizers.parameters_of(optimizer)
-        distinct = {id(each): each for each in (*parameters, *stepped)}.values()
-        weights = [each for each in distinct if not is_lazy(each)]
+        parameters, weights = distributed.stored_parameters(self.model), self._weights(leaves)
         buffers = [each for each in self.model.buffers() if not is_lazy(each)]
         trainable = [each for each in weights if each.requires_grad]
-        key = self.settings(), tuple((id(each), each.shape, each.dtype) for each in trainable)
-        if key not in self._footprints:
-            sized = optimizers.given_or_named(self._optimizer, parameters)
-            self._footprints[key] = optimizers.footprint(sized, trainable)
-        footprint = self._footprints[key]
+        footprint = self.stepping.footprint(trainable)
+        places = {each.device for each in weights}
+        lent = [each for own in self.teachers for each in (*own.parameters(), *own.buffers())]
+        held = [*weights, *buffers, *(e for e in lent if e.device in places and not is_lazy(e))]
 
         # Another module's gradients come in the same backward, and FSDP makes those of its shards.
         own = set(map(id, leaves if distributed.has_shards(self.model) else (*parameters, *leaves)))
         unplanned = _bytes_of(each for each in trainable if id(each) not in own)
         sets = company.has_gradients + company.is_second
         whole = _bytes_of((*trainable, *leaves))
-        state_now = optimizers.state_bytes_of(optimizer, list(optimizer.state)) if optimizer else 0
         gradients_now = _bytes_of(each.grad for each in weights if each.grad is not None)
         return Surroundings(
-            held=[*map(private.local_part, weights), *buffers],
+            held=[*map(private.local_part, held)],
             set_aside={
-                "optimizer state": max(state_now, footprint.state_bytes),
+                "optimizer state": footprint.state_bytes,
                 "earlier gradients": max(sets * whole, unplanned),
                 "reserve": self.reserve or 0,
-                "DDP's buckets": self._bucket_bytes,
+                "DDP's buckets": self._bucket_bytes(),
                 "FSDP's gathered shards": distributed.gathered_bytes(self.model),
             },
             footprint=footprint,
-            owned_bytes=state_now + gradients_now,
+            owned_bytes=self.stepping.state_bytes() + gradients_now,
         )

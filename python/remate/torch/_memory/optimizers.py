@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import random
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,16 +14,32 @@ from torch.optim import Optimizer
 
 from remate import _core
 from remate._errors import UnsupportedError
+from remate.torch import _ops
 from remate.torch._compat import modes, private
+from remate.torch._memory import devices
 
 # Each parameter's update depends on that parameter alone.
 _SEPARABLE = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop)
 _CPU_BYTES_A_SECOND, _GPU_BYTES_A_SECOND = 3e10, 1e12
 _TICKS_A_CALL = 3
+_STEPS, _STEPS_OF_A_WRAPPER = 2, 12  # Lookahead makes its copy of the weights after a few
 
 
 def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def inside(wrapper: object) -> list[Optimizer]:
+    held = getattr(wrapper, "__dict__", {}).values()
+    return [each for each in held if isinstance(each, Optimizer) and each is not wrapper]
+
+
+def unwrapped(optimizer: Any) -> Any:
+    """Without wrappers that have no state of their own, such as accelerate's and Lightning's."""
+    inner = inside(optimizer)
+    if len(inner) == 1 and "state" not in vars(optimizer):
+        return unwrapped(inner[0])
+    return optimizer
 
 
 def optimizer_class(name: str) -> Any:
@@ -48,9 +65,13 @@ def optimizer_named(name: str, parameters: list[torch.Tensor]) -> Optimizer:
 def given_or_named(optimizer: Optimizer | str, parameters: Iterable[torch.Tensor]) -> Optimizer:
     if isinstance(optimizer, str):
         return optimizer_named(optimizer, list(parameters))
-    if not isinstance(optimizer, Optimizer):
+    return given(optimizer)
+
+
+def given(optimizer: object) -> Optimizer:
+    if not isinstance(inner := unwrapped(optimizer), Optimizer):
         raise TypeError(f"optimizer must be a torch.optim object or its name, not {optimizer!r}")
-    return optimizer
+    return inner
 
 
 def settings_of(optimizer: Optimizer) -> tuple[Any, ...]:
@@ -74,12 +95,26 @@ def state_bytes_of(optimizer: Optimizer, parameters: Sequence[torch.Tensor]) -> 
     return sum(private.local_part(tensor).nbytes for tensor in tensors)
 
 
+def whole_state_bytes(optimizer: Optimizer) -> int:
+    states = {id(each.state): each for each in (optimizer, *inside(optimizer))}
+    return sum(state_bytes_of(each, list(each.state)) for each in states.values())
+
+
 @dataclass(frozen=True)
 class Footprint:
-    state_bytes: int
-    workspace: int
-    calls: int
-    touched_bytes: int
+    state_bytes: int = 0
+    workspace: int = 0
+    calls: int = 0
+    touched_bytes: int = 0
+
+    def __add__(self, other: "Footprint") -> "Footprint":
+        """Of one step after the other."""
+        return Footprint(
+            self.state_bytes + other.state_bytes,
+            max(self.workspace, other.workspace),
+            self.calls + other.calls,
+            self.touched_bytes + other.touched_bytes,
+        )
 
     def seconds(self, device: torch.device, tick: float) -> float:
         """An estimate, in which each call is a pass over its tensors."""
@@ -90,8 +125,9 @@ class Footprint:
 class _Lifetimes(private.TorchDispatchMode):
     """Logs each storage from its making until Python lets go of it."""
 
-    def __init__(self) -> None:
+    def __init__(self, rounding: _core.Rounding) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
+        self._rounding = rounding
         self.events: list[tuple[int, int]] = []
         self.calls = self.touched_bytes = 0
         self._addresses: dict[weakref.ref[torch.UntypedStorage], int] = {}
@@ -104,6 +140,8 @@ class _Lifetimes(private.TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op is torch.ops.aten._local_scalar_dense.default and args[0].is_meta:
             return 1.0
+        if _ops.is_collective(op):
+            raise UnsupportedError("it communicates with other ranks")
         result = op(*args, **(kwargs or {}))
         self.log_deaths()
         self.calls += 1
@@ -116,26 +154,24 @@ class _Lifetimes(private.TorchDispatchMode):
         for leaf in private.tensors_in(result):
             if private.storage_id(leaf) not in seen:
                 storage, address = leaf.untyped_storage(), private.storage_id(leaf)
-                self.events.append((address, storage.nbytes()))
+                self.events.append((address, _core.block_bytes(storage.nbytes(), self._rounding)))
                 # A callback written in Python would swallow Ctrl-C.
                 self._addresses[weakref.ref(storage, self._dead.append)] = address
         return result
 
 
-def _shadow(optimizer: Optimizer, parameters: Sequence[torch.Tensor]) -> Optimizer:
-    """A fresh copy over meta tensors, in which only these parameters have gradients."""
-    chosen = set(map(id, parameters))
-    twins: dict[int, Any] = {}
+def _twin(parameter: torch.Tensor) -> torch.Tensor:
+    twin = torch.nn.Parameter(torch.empty_like(private.local_part(parameter), device="meta"))
+    twin.grad = torch.empty_like(twin)
+    return twin
+
+
+def _shadow(optimizer: Optimizer, twins: dict[int, Any]) -> Optimizer:
+    """A fresh copy that has only the parameters with twins, and those in their place."""
     groups = []
     for group in optimizer.param_groups:
-        own = [parameter for parameter in group["params"] if id(parameter) in chosen]
-        for parameter in own:
-            twin = torch.nn.Parameter(
-                torch.empty_like(private.local_part(parameter), device="meta")
-            )
-            twin.grad = torch.empty_like(twin)
-            twins[id(parameter)] = twin
-        # Meta tensors have no fused kernels; the one-at-a-time form needs at least as much.
+        own = [parameter for parameter in group["params"] if id(parameter) in twins]
+        # Meta tensors have no fused kernels, and the one-at-a-time form has the same state.
         changes: dict[str, Any] = {key: False for key in ("fused", "capturable") if key in group}
         if "foreach" in group and group["foreach"] is None:
             changes["foreach"] = not group.get("fused") and private.defaults_to_foreach(own)
@@ -144,24 +180,35 @@ def _shadow(optimizer: Optimizer, parameters: Sequence[torch.Tensor]) -> Optimiz
         groups.append({**group, **changes, "params": [twins[id(each)] for each in own]})
 
     shadow = object.__new__(type(optimizer))
-    memo = {id(each): twins.get(id(each), each) for each in parameters_of(optimizer)}
+    memo: dict[int, Any] = {id(each): each for each in parameters_of(optimizer)} | twins
+    memo |= {id(each): _shadow(each, twins) for each in inside(optimizer)}
     for key, value in vars(optimizer).items():
         if key.endswith("_hooks"):  # a subclass's step may call its parent's, which runs these
             vars(shadow)[key] = {}
+        elif isinstance(value, torch.nn.Module):  # a copy would double the weights
+            raise UnsupportedError("it holds a module")
         elif key not in ("state", "param_groups", "step"):
             vars(shadow)[key] = copy.deepcopy(value, memo)
-    shadow.param_groups, shadow.state = groups, defaultdict(dict)
+    vars(shadow).update(param_groups=groups, state=defaultdict(dict))
     return shadow
 
 
+def _is_fused(optimizer: Optimizer) -> bool:
+    is_stock = type(optimizer).__module__.startswith("torch.optim.")
+    return is_stock and all(group.get("fused") for group in optimizer.param_groups)
+
+
 def footprint(optimizer: Optimizer, parameters: Sequence[torch.Tensor]) -> Footprint:
-    """What a step on these parameters holds, found by taking two without any data."""
-    lifetimes = _Lifetimes()
+    """What a step on these parameters holds, found by taking a few without any data."""
+    if not parameters:
+        return Footprint()
+    lifetimes, drawn = _Lifetimes(devices.rounding(parameters[0].device)), random.getstate()
     try:
-        shadow = _shadow(optimizer, parameters)
-        with modes.suspended():  # it also takes this mode off again
+        # `suspended` also takes this mode off again.
+        with modes.suspended(), torch.random.fork_rng([]), torch.inference_mode(False):
+            shadow = _shadow(optimizer, {id(each): _twin(each) for each in parameters})
             modes.DISPATCH_MODES.push(lifetimes)
-            for _ in range(2):
+            for _ in range(_STEPS_OF_A_WRAPPER if inside(optimizer) else _STEPS):
                 lifetimes.calls = lifetimes.touched_bytes = 0
                 private.bare_step(optimizer)(shadow)
     except Exception as error:
@@ -169,8 +216,14 @@ def footprint(optimizer: Optimizer, parameters: Sequence[torch.Tensor]) -> Footp
             f"Remate cannot size a step of {type(optimizer).__name__} ({error}). With "
             "limit_memory, name a stock optimizer that holds as much, and add any rest to reserve="
         ) from error
+    finally:
+        random.setstate(drawn)
     lifetimes.log_deaths()
     usage = _core.replay_allocations(lifetimes.events)
+    if _is_fused(optimizer):  # its kernel passes over each tensor once, or over a dense copy
+        copied = max((each.nbytes for each in parameters if not each.is_contiguous()), default=0)
+        touched = usage.kept_bytes + 2 * sum(each.nbytes for each in parameters)
+        return Footprint(usage.kept_bytes, copied, len(parameters), touched)
     workspace = usage.peak_bytes - usage.kept_bytes
     return Footprint(usage.kept_bytes, workspace, lifetimes.calls, lifetimes.touched_bytes)
 

@@ -14,13 +14,12 @@ from remate.torch._compat import private
 from remate.torch._memory import optimizers
 
 
-def named_tensors(model: torch.nn.Module, optimizer: Optimizer | None) -> dict[str, torch.Tensor]:
-    """The weights, the buffers and the optimizer's state."""
+def named_tensors(model: torch.nn.Module, *stepping: Optimizer) -> dict[str, torch.Tensor]:
+    """The weights, the buffers and the optimizers' state."""
     tensors: dict[str, torch.Tensor] = dict((*model.named_parameters(), *model.named_buffers()))
-    if optimizer is None:
-        return tensors
     names = {id(tensor): name for name, tensor in tensors.items()}
-    for number, parameter in enumerate(optimizers.parameters_of(optimizer)):
+    pairs = [(own, each) for own in stepping for each in optimizers.parameters_of(own)]
+    for number, (optimizer, parameter) in enumerate(pairs):
         name = names.get(id(parameter), f"parameter {number}")
         tensors[name] = parameter
         for key, value in optimizer.state.get(parameter, {}).items():
@@ -39,28 +38,28 @@ def generators(model: torch.nn.Module) -> list[torch.Generator]:
     ]
 
 
-def _tables(model: torch.nn.Module, optimizer: Optimizer | None) -> list[dict[Any, Any]]:
+def _tables(model: torch.nn.Module, *stepping: Optimizer) -> list[dict[Any, Any]]:
     """The dicts whose entries a step may add or replace."""
     tables: list[dict[Any, Any]] = []
     for module in model.modules():
         tables += private.attribute_tables(module)
-    if optimizer is not None:
+    for optimizer in stepping:
         state = optimizer.state
         tables += [vars(optimizer), state, *state.values(), *optimizer.param_groups]
     return tables
 
 
 @contextlib.contextmanager
-def preserved(model: torch.nn.Module, optimizer: Optimizer | None) -> Iterator[Callable[[], None]]:
+def preserved(model: torch.nn.Module, *stepping: Optimizer) -> Iterator[Callable[[], None]]:
     """Restores the state at the end, and whenever the function that it yields is called.
 
     The values wait in a file, since a second copy may not fit in memory.
     """
-    tensors = list(named_tensors(model, optimizer).values())
+    tensors = list(named_tensors(model, *stepping).values())
     if any(tensor.is_meta for tensor in tensors):
         raise ValueError("ops cannot run on the meta device; use capture() to plan the model")
     gradients = [(each, each.grad) for each in tensors if each.is_leaf and each.requires_grad]
-    tables = [(table, copy.copy(table)) for table in _tables(model, optimizer)]
+    tables = [(table, copy.copy(table)) for table in _tables(model, *stepping)]
     states = [(generator, generator.get_state()) for generator in generators(model)]
     with tempfile.TemporaryDirectory(prefix="remate-") as folder:
         path = Path(folder, "state.pt")

@@ -6,4 +6,5 @@ are planned, and each saved tensor is made again just in time. The bookkeeping i
 
     module_hooks -> scope -> the core's recorder -> native    while forward and the loss run
     engine -> backward -> node_costs -> planning              at a backward on a new path
+    replay -> observation                                     while backward runs
 """

@@ -15,7 +15,8 @@ from remate.torch._compat import private
 from remate.torch._layout import Layout
 from remate.torch._tape.costs import Cost
 from remate.torch._tape.node_costs import Task, gradient_layout
-from remate.torch._tape.request import Edge, Request
+from remate.torch._tape.observation import Guess
+from remate.torch._tape.request import Edge, Request, nodes_from
 from remate.torch._tape.tape import Pass, Tape
 
 _NEARBY = 2  # an in-place op on a view makes up to three nodes
@@ -29,7 +30,12 @@ class _Gradient(NamedTuple):
     storage: int
     """Its position among the storages of all gradients."""
     layout: Layout
-    is_lazy: bool = False
+    lazy_steps: int = 0
+
+    @property
+    def copied_bytes(self) -> int:
+        """By any op that reads it."""
+        return self.lazy_steps * self.layout.bytes
 
 
 @dataclass
@@ -38,31 +44,12 @@ class _Stage:
 
     gradients: list[int]
     made: list[int] = field(default_factory=list)
+    workspace: int = 0
+    """Of the sums that autograd makes of its results."""
 
 
 def _is_leaf(node: Any) -> bool:
     return hasattr(node, "variable")
-
-
-def _from_leaves_up(roots: Iterable[Any]) -> dict[Any, Sequence[Edge]]:
-    """Each node's edges. A node comes after all those that it leads to."""
-    edges: dict[Any, Sequence[Edge]] = {}
-    seen = set()
-    stack: list[tuple[Any, Sequence[Edge] | None]] = [(node, None) for node in roots]
-    while stack:
-        node, own_edges = stack.pop()
-        if own_edges is not None:
-            edges[node] = own_edges
-        elif node is not None and node not in seen:
-            seen.add(node)
-            following = node.next_functions
-            stack += [(node, following), *((each, None) for each, _ in following)]
-    return edges
-
-
-def nodes_by_number(request: Request) -> dict[int, Any]:
-    nodes = _from_leaves_up(node for node, _ in request.roots)
-    return {private.number_of(node): node for node in nodes}
 
 
 class Walk:
@@ -70,7 +57,7 @@ class Walk:
 
     def __init__(self, tape: Tape, request: Request, other_tapes: Iterable[Tape]) -> None:
         self.tape, self.request = tape, request
-        self._edges = _from_leaves_up(node for node, _ in request.roots)
+        self._edges = nodes_from(request)
         self._running = self._find_running()
         self._layers: dict[int, str] = {}
         self._owners: dict[int, Pass] = {}
@@ -95,6 +82,7 @@ class Walk:
         involved = set(map(self._owner, self._nodes))
         self.passes = [each for each in tape.passes if each in involved]
         """Empty if this backward has nothing to do with the tape."""
+        self.guesses: list[Guess] = []
 
     def _owner(self, node: Any) -> Pass | None:
         return self._owners.get(private.number_of(node))
@@ -146,7 +134,7 @@ class Walk:
         uses = {number: use for each in self.passes for number, use in each.functions().items()}
         numbers = sorted(uses)
         later = float("inf")
-        for node in self._nodes:
+        for position, node in enumerate(self._nodes):
             given, number = flow.take(node), private.number_of(node)
             stage = _Stage([each.storage for each in given if each])
             # Functions inside a custom Function take the numbers up to the next node's.
@@ -158,20 +146,27 @@ class Walk:
                 for edge in self._edges[node]
             ]
             layouts = [each and each.layout for each in given]
-            task = Task(node, layouts, *saved[node], wanted, [uses[each] for each in inner])
+            forward, layer = [uses[each] for each in inner], self._layers.get(number, "")
+            is_in_checkpoint = bool(self._segment_bytes(number))
+            task = Task(node, layouts, *saved[node], wanted, forward, layer, is_in_checkpoint)
             cost = cost_of(task) if any(given) else Cost(0, 0)
+            if cost.guess:
+                self.guesses.append(Guess.of(task, cost, len(self._nodes) - position))
             flow.hand_on(node, given, cost, stage)
             is_foreign = bool(task.saved) and private.runs_foreign_code(node)
             is_usual = bool(task.saved) and not is_foreign and not private.hides_saved(node)
             backward.add_stage(
                 node.name(),
-                self._layers.get(number, ""),
+                layer,
                 number,
                 task.saved,
                 [each for each in stage.gradients if each not in stage.made],
                 stage.made,
                 cost.seconds,
-                cost.workspace + self._extra_workspace(number, [*filter(None, given)]),
+                cost.workspace
+                + stage.workspace
+                + self._extra_workspace(number, [*filter(None, given)]),
+                cost.guess,
                 unpacks_first=is_usual and any(given),
                 may_write=is_foreign,
             )
@@ -182,12 +177,14 @@ class Walk:
 
     def _extra_workspace(self, number: int, given: Sequence[_Gradient]) -> int:
         """A hook may return a new gradient, and a checkpoint makes its whole segment again."""
-        size = sum(each.layout.bytes for each in given if each.is_lazy)
-        owner = self._owners.get(number)
-        if owner is None:
-            return size
-        size += sum(each.layout.bytes for each in given if number in owner.hooked)
-        return size + sum(each.made_bytes for each in owner.segments if number in each.nodes)
+        size = sum(each.copied_bytes for each in given)
+        if (owner := self._owners.get(number)) and number in owner.hooked:
+            size += sum(each.layout.bytes for each in given)
+        return size + self._segment_bytes(number)
+
+    def _segment_bytes(self, number: int) -> int:
+        segments = self._owners[number].segments if number in self._owners else ()
+        return sum(each.made_bytes for each in segments if number in each.nodes)
 
     def _seed(self, flow: "_Flow") -> None:
         own, device = set(self._nodes), self.tape.device
@@ -237,6 +234,7 @@ class _Flow:
         if earlier := self._waiting.get(edge):
             self._holders[earlier.storage] -= 1
             stage.gradients.append(earlier.storage)
+            stage.workspace = max(stage.workspace, earlier.copied_bytes + gradient.copied_bytes)
             gradient = self._copy(stage, _dense(earlier.layout))
         self._waiting[edge] = gradient
         self._holders[gradient.storage] += 1
@@ -253,8 +251,8 @@ class _Flow:
                 if made.storage not in storages:
                     storages[made.storage] = self._new_storage(made.bytes, stage.made)
                 source = given[made.storage] if made.storage < len(given) else None
-                is_lazy = made.is_lazy or bool(source and source.is_lazy)
-                self._put(edge, _Gradient(storages[made.storage], made.layout, is_lazy), stage)
+                steps = min(2, made.lazy_steps + (source.lazy_steps if source else 0))
+                self._put(edge, _Gradient(storages[made.storage], made.layout, steps), stage)
         for edge in self._edges[node]:
             self._to_come[edge] -= 1
             if edge[0] not in self._edges and not self._to_come[edge] and edge in self._waiting:
@@ -264,6 +262,7 @@ class _Flow:
         if _is_leaf(edge[0]):
             leaf = edge[0].variable
             self.leaves.append(leaf)
+            stage.workspace = max(stage.workspace, gradient.copied_bytes)
             if leaf.grad is not None and edge not in self._targets:  # it is added in place
                 self._holders[gradient.storage] -= 1
                 return

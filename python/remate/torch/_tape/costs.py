@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from remate import _probing
+from remate import _core, _probing
 from remate.torch import _ops
 from remate.torch._compat import private
 from remate.torch._layout import Layout
@@ -25,8 +25,8 @@ class Gradient(NamedTuple):
     bytes: int
     storage: int
     """Its number among the storages of the node's inputs, and then of its outputs."""
-    is_lazy: bool = False
-    """It is yet to be conjugated or negated, which its reader does on a copy."""
+    lazy_steps: int = 0
+    """It may have yet to be conjugated and negated, and its reader does each on a copy."""
 
 
 class Cost(NamedTuple):
@@ -37,7 +37,10 @@ class Cost(NamedTuple):
     """Outputs included."""
     workspace: int = 0
     gradients: Sequence[Gradient | None] = ()
-    is_assumed: bool = False
+    guess: int = 0
+    """More workspace, if the node has yet to be seen to run."""
+    key: Hashable = None
+    """Under which its cost will then be kept."""
 
 
 def measure(
@@ -45,7 +48,9 @@ def measure(
 ) -> tuple[Any, float, int]:
     """The call's result, its seconds and its peak."""
     run = functools.partial(function, *args, **(kwargs or {}))
-    return meter.where_readable(device, functools.partial(meter.run_alone, device, run))
+    found = meter.where_readable(device, functools.partial(meter.run_alone, device, run))
+    _core.watch_heap(found[2])
+    return found
 
 
 def time_again(
@@ -119,14 +124,17 @@ class Costs:
     """Those of autograd's nodes. The core has those of the calls, which are stored with them."""
 
     def __init__(self) -> None:
-        self.assumed: set[str] = set()
-        """The names that have had their warning."""
+        self._observed: dict[Hashable, Cost] = {}
+        """These are of other libraries' code, which may differ in the next run."""
+        self._largest: dict[Hashable, tuple[int, int]] = {}
         self._known: dict[Hashable, Cost] = {}
         self._used: dict[Hashable, Cost] = {}
         self._found: dict[str, Any] = {}
         self._workspace_shares: dict[str, float] = {}
 
     def find(self, key: Hashable) -> Cost | None:
+        if key in self._observed:
+            return self._observed[key]
         cost = self._known.get(key)
         if cost is None and (stored := self._found.get("nodes", {}).get(repr(key))):
             cost = self._known[key] = _restored(*stored)
@@ -139,6 +147,18 @@ class Costs:
         share = cost.workspace / max(1, touched_bytes)
         self._workspace_shares[name] = max(share, self._workspace_shares.get(name, 0))
         return cost
+
+    def observe(self, key: Hashable, cost: Cost, kind: Hashable, touched_bytes: int) -> None:
+        earlier = self._observed.get(key, cost)
+        self._observed[key] = max(earlier, cost, key=lambda each: each.workspace)
+        self._largest[kind] = max(self._largest.get(kind, (0, 0)), (cost.workspace, touched_bytes))
+
+    def guess_workspace(self, kind: Hashable, touched_bytes: int) -> int | None:
+        """From a node of this kind at another size, if it grows at most as the square."""
+        if kind not in self._largest:
+            return None
+        workspace, then = self._largest[kind]
+        return int(workspace * max(1, touched_bytes / max(1, then)) ** 2)
 
     def guess_peak(self, name: str, input_bytes: int, output_bytes: int) -> int:
         share = self._workspace_shares.get(name, 2)
@@ -156,7 +176,7 @@ class Costs:
 
     def store(self, tape: Tape) -> None:
         used, self._used = self._used, {}
-        nodes = {repr(key): _stored(cost) for key, cost in used.items() if not cost.is_assumed}
+        nodes = {repr(key): _stored(cost) for key, cost in used.items()}
         calls, found = tape.costs(), self._found
         stored_calls = {key for key, *_ in found.get("calls", [])}
         if (
@@ -167,3 +187,5 @@ class Costs:
             _probing.remember(*self._entry(tape), self._found)
         if len(self._known) > _MOST_ENTRIES:
             self._known.clear()
+        if len(self._observed) > _MOST_ENTRIES:
+            self._observed.clear()

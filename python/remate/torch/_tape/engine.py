@@ -1,8 +1,8 @@
 """Opens a limited model's steps, and finds each one's plan when its backward is called."""
 
-import functools
+import contextlib
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -15,39 +15,25 @@ from remate.torch._memory import devices
 from remate.torch._memory.loop import Loop
 from remate.torch._planning import distinct_bytes
 from remate.torch._tape import planning
-from remate.torch._tape.backward import Walk, nodes_by_number
+from remate.torch._tape.backward import Walk
 from remate.torch._tape.costs import Costs
+from remate.torch._tape.replay import FirstReplay, Replay
 from remate.torch._tape.request import Request
-from remate.torch._tape.survey import Survey
+from remate.torch._tape.survey import Standing, Survey
+from remate.torch._tape.tally import Tally
 from remate.torch._tape.tape import Pass, Tape
+from remate.torch._tape.teachers import Teachers
+
+_COPIES_IN_A_TRIAL, _MOST_PEAKS = 8, 256
 
 
-class Replay:
-    """A backward that has its plan."""
-
-    def __init__(self, tape: Tape, passes: list[Pass], plan: _core.Plan, request: Request) -> None:
-        self.plan = plan
-        self._tape, self._passes, self._request = tape, passes, request
-        self._handles: list[Any] = []
-
-    def begin(self) -> None:
-        for owner in self._passes:
-            owner.finish()
-        self._tape.begin_backward()
-        if stages := self._tape.hooked_stages():
-            nodes = nodes_by_number(self._request)
-            for number, stage in stages.items():
-                hook = functools.partial(self._tape.reach, stage)
-                self._handles.append(nodes[number].register_prehook(hook))
-
-    def end(self) -> None:
-        """It lets go of everything, since a traceback may keep this object."""
-        if not vars(self):
-            return
-        for handle in self._handles:
-            handle.remove()
-        self._tape.end_backward()
-        vars(self).clear()
+@contextlib.contextmanager
+def _refusing_cleanly(tape: Tape, passes: Callable[[], list[Pass]]) -> Iterator[None]:
+    try:
+        yield
+    except (BudgetError, UnsupportedError):
+        tape.take_back(passes())
+        raise
 
 
 class TapeEngine:
@@ -60,6 +46,8 @@ class TapeEngine:
         """`on_change` follows a change to the model, and `on_backward` the choice of a plan."""
         self.loop, self._on_change, self._on_backward = loop, on_change, on_backward
         self.experience, self._costs = _core.Experience(), Costs()
+        self.teachers = Teachers()
+        self._peaks: dict[Any, int] = {}
         self.must_record = False
         """The model does something that only the recorder's modes can handle."""
         self.survey = self._new_survey()
@@ -91,10 +79,12 @@ class TapeEngine:
         return _core.Recorder(tape, owner, self.survey.layers, layer, tape.device)
 
     def begin_call(
-        self, tape: Tape | None, batch: list[torch.Tensor], layer: str
+        self, tape: Tape | None, batch: list[torch.Tensor], module: torch.nn.Module | None
     ) -> _core.Recorder:
-        """For a call of the model or of a part of it."""
+        """For a call of the model or of a part of it, or of a function that is no module."""
+        layer = "loss" if module is None else ""
         if tape is not None and not tape.is_resting and tape.is_source_of(batch):
+            tape.is_wrapped |= self.loop.is_group and self.loop.note_ddp()
             recorder = self.recorder(tape, layer)
             if tape.is_recording:
                 tape.meet(batch, recorder.owner)
@@ -104,26 +94,64 @@ class TapeEngine:
         if tape is None:
             tape = Tape(self, self.survey.device_for(batch))
         else:
+            # A GAN's step goes on from the generator's graph, after the discriminator's backward.
+            if tape.is_resting and tape.has_history_of(batch) and tape.has_saved:
+                tape.is_resting = is_first = False
+                tape.note_gradients(census.gradient_bytes)
             tape.forget_past()
         tape.is_wrapped = self.loop.note_ddp() or self.survey.has_wrappers
         tape.is_sharded = self.survey.has_shards
         if is_first:
-            self._open_step(tape, batch, census)
+            self._open_step(tape, batch, census, id(module))
         owner = tape.add_pass(census.gradient_bytes)
         tape.meet(batch, owner)
         return self.recorder(tape, layer, owner)
 
-    def _open_step(self, tape: Tape, batch: Sequence[torch.Tensor], census: _core.Census) -> None:
+    def _open_step(
+        self, tape: Tape, batch: Sequence[torch.Tensor], census: _core.Census, entry: int
+    ) -> None:
+        loop = self.loop
+        loop.begin_step(tape.device)
+        standing = self._count_residents(tape, census)
+        tape.batch_shapes = [each.shape for each in batch]
+        resident = sum(standing.sizes) + devices.overhead_bytes(tape.device)
+        if loop.fetched.count:
+            resident += loop.fetched.bytes(distinct_bytes(batch))
+        budget = loop.planner.known_budget(tape.device, standing.sizes[0])
+        situation = hash((entry, census.gradients, census.modes))
+        must_record = self.must_record or tape.is_sharded or modes.saved_hooks() is not None
+        sizes = budget, resident, census.gradient_bytes
+        # A trainer's batches are counted already.
+        accumulates = loop.is_accumulating(census.gradient_bytes) and not loop.fetched.count
+        if not tape.open_step(batch, situation, *sizes, must_record, accumulates):
+            self._costs.load(tape)
+
+    def _count_residents(self, tape: Tape, census: _core.Census) -> Standing:
         standing = self.survey.standing(self.loop)
         tape.count_residents(census, standing.other_weights, tape.is_sharded)
-        tape.batch_shapes = [each.shape for each in batch]
-        resident = sum(standing.sizes) + census.gradient_bytes + devices.overhead_bytes(tape.device)
-        if fetched := self.loop.fetched_batches():
-            resident += fetched * distinct_bytes(batch)
-        situation = hash((census.gradient_bytes > 0, census.modes))
-        must_record = self.must_record or tape.is_sharded or modes.saved_hooks() is not None
-        if not tape.open_step(batch, situation, resident, must_record):
-            self._costs.load(tape)
+        return standing
+
+    def add_teacher(self, tape: Tape, module: torch.nn.Module) -> None:
+        """It is about to run during the step."""
+        if module not in self.loop.teachers and weakref.ref(module) not in self.survey.modules:
+            self.loop.add_teacher(module)
+            self._count_residents(tape, self._census())
+
+    def peak_of(self, tape: Tape, function: Callable[..., Any], args: Any, kwargs: Any) -> int:
+        """Of a call that has no effects and cannot be recorded, from a trial run of it."""
+        tensors = private.tensors_in((args, kwargs))
+        key = function, *((each.shape, each.dtype) for each in tensors)
+        if key not in self._peaks:
+            tape.make_room(_COPIES_IN_A_TRIAL * distinct_bytes(tensors))
+            tally = Tally(self, tape.device)
+            try:
+                tally.start(is_exact=False)
+                with torch.no_grad():
+                    function(*args, **kwargs | ({"out": None} if "out" in kwargs else {}))
+            finally:
+                tally.stop()
+            self._peaks = dict([*self._peaks.items()][-_MOST_PEAKS:]) | {key: tally.peak_bytes}
+        return self._peaks[key]
 
     def end_call(self, recorder: _core.Recorder, outputs: Any) -> None:
         tape, owner, tensors = recorder.tape, recorder.owner, private.tensors_in(outputs)
@@ -134,64 +162,77 @@ class TapeEngine:
             self._large_outputs = _advice.output_sizes(outputs)
             roots = [each for each in roots if each.dim() == 0] or roots
             request = Request([(each.grad_fn, each.output_nr) for each in roots])
-            if graph := planning.sketch(self.loop, Walk(tape, request, ())):
-                self._sketch = graph, tape.device
+            walk = Walk(tape, request, ())
+            if step := planning.describe(self.loop, walk, walk.passes, None):
+                self._sketch = step.sketch(), tape.device
 
-    def _surroundings(self, tape: Tape, request: Request, census: _core.Census) -> int:
+    def _surroundings(
+        self, tape: Tape, request: Request, census: _core.Census, standing: Standing
+    ) -> int:
         """Stands for all that a plan depends on besides the step's calls."""
-        standing = self.survey.standing(self.loop)
         leaves = (each() for each in self._other_leaves)
         others = [*standing.other_weights, *(each for each in leaves if each is not None)]
-        resident = standing.sizes, standing.step_workspace, self.loop.fetched_batches()
+        batches = self.loop.fetched, tape.count_earlier_steps()
+        resident = standing.sizes, standing.step_workspace, batches
         gradients = census.gradients, planning.gradient_bytes(others)
-        asked = request.signature(tape.first_node), len(self._current_passes(tape))
-        return hash((resident, gradients, asked))
-
-    @staticmethod
-    def _current_passes(tape: Tape) -> list[Pass]:
-        return [owner for owner in tape.pending if owner.step == tape.step]
+        return hash((resident, gradients, request.signature(tape.first_node)))
 
     def plan_backward(self, tape: Tape, request: Request, others: Iterable[Tape]) -> Replay | None:
         """None if there is nothing to plan. A refusal puts buffers and random state back."""
-        census = self._census()
-        tape.count_residents(census, self.survey.standing(self.loop).other_weights, tape.is_sharded)
-        passes, plan = self._current_passes(tape), None
-        is_usual = bool(passes) and not (others or request.targets or request.refusal)
-        try:
+        census, peak = self._census(), self.teachers.settle(self, tape)
+        if tape.is_recording:
+            tape.note_peak(max(peak, self.loop.fetched.refill_bytes))
+            standing = self._count_residents(tape, census)
+        else:
+            standing = self.survey.standing(self.loop)
+        passes, replay = tape.passes_of_step, None
+        is_usual = bool(passes) and not (others or request.refusal)
+        with _refusing_cleanly(tape, lambda: passes):
             if is_usual:
-                tape.close(self._surroundings(tape, request, census))
-                plan = tape.resume()
-            if plan is None:
-                walk = Walk(tape, request, others)
-                is_usual, passes = is_usual and walk.passes == passes, walk.passes
-                plan = self._plan_walk(walk, census, is_usual) if passes else None
-        except (BudgetError, UnsupportedError):
-            for owner in reversed(tape.passes[tape.passes.index(passes[0]) :] if passes else []):
-                if owner.undo:
-                    owner.restore_buffers()
-                    owner.undo.apply()
-            tape.abandon()
-            raise
-        if plan is None:
-            return None
+                tape.close(self._surroundings(tape, request, census, standing))
+                if plan := tape.resume():
+                    replay = Replay(tape, passes, plan, request)
+            if replay is None and (walk := Walk(tape, request, others)).passes:
+                is_usual &= all(each.step == tape.step for each in walk.passes)
+                passes = [each for each in tape.passes if each in passes or each in walk.passes]
+                replay = self._plan_walk(walk, passes, census, is_usual)
+        if replay is not None:
+            self._adopt(replay.plan)
+        return replay
+
+    def _adopt(self, plan: _core.Plan) -> None:
         self.loop.latest, self._sketch = (plan, _core.graph_of(plan)), None
         self._on_backward()
-        return Replay(tape, passes, plan, request)
 
-    def _plan_walk(self, walk: Walk, census: _core.Census, is_usual: bool) -> _core.Plan | None:
+    def _plan_walk(
+        self, walk: Walk, passes: list[Pass], census: _core.Census, is_usual: bool
+    ) -> Replay | None:
         tape, request = walk.tape, walk.request
         if request.refusal:
             raise UnsupportedError(request.refusal)
+        self._count_residents(tape, census)
         tape.start_recording()
         tape.close(0)
-        step = planning.measured(self.loop, walk, self._costs)
+        step = planning.describe(self.loop, walk, passes, self._costs)
         if step is None:
             return None
         own = self.survey.parameter_ids
         self._other_leaves = [weakref.ref(each) for each in step.leaves if id(each) not in own]
         self._costs.store(tape)
-        plan = step.plan(self._surroundings(tape, request, census), is_usual)
+        surroundings = self._surroundings(tape, request, census, self.survey.standing(self.loop))
+        plan = step.plan(surroundings, is_usual and not walk.guesses)
+        if walk.guesses:
+            return FirstReplay(step, passes, plan, walk, self._costs)
+        self.loop.planner.show(plan)
         for line in _advice.pinned_outputs(self._large_outputs or {}, plan):
             self.loop.planner.say_once(line)
         self._large_outputs = {}
-        return plan
+        return Replay(tape, passes, plan, request)
+
+    def check_recorded(self, tape: Tape) -> None:
+        """For a backward that was recorded and has made `.grad`, since no other may follow."""
+        passes = tape.passes_of_step
+        with _refusing_cleanly(tape, lambda: passes):
+            tape.start_recording()
+            if step := planning.describe(self.loop, Walk(tape, Request([]), ()), passes, None):
+                self._adopt(step.find_plan(step.sketch()))

@@ -15,7 +15,7 @@ from torch.utils.hooks import RemovableHandle
 
 from remate import _core
 from remate._errors import UnsupportedError
-from remate.torch._compat import distributed, modes
+from remate.torch._compat import distributed, modes, private
 from remate.torch._tape import native, scope, survey
 from remate.torch._tape.engine import TapeEngine
 from remate.torch._trace import dynamo
@@ -45,6 +45,7 @@ def _update_hooks() -> None:
             modes.let_export_pass_hooks()
             _handles.append(register_module_forward_hook(_leave, always_call=True))
             _handles.append(register_module_forward_pre_hook(_enter))
+            _handles.append(private.add_step_hook(_before_update))
         while _handles and not (_limits or _direct_calls):
             _handles.pop().remove()
 
@@ -98,13 +99,15 @@ def _enter(module: nn.Module, args: Any) -> None:
     elif is_for_training() and (limited := _limit_over(module)):
         limited.before_call(module)
         call, inputs = scope.push_call(module, frame), (args, modes.keywords_in(frame))
-        recorder = scope.open_tape(call, limited.engine, inputs, "")
+        recorder = scope.open_tape(call, limited.engine, inputs)
         recorder.enter(module, True)
         _enter_layer(recorder, module, call)
     else:
         scope.tidy()
         _update_hooks()
         _enter_wrapper(module, frame)
+        if not torch.is_grad_enabled() or not module.training:
+            _enter_graphless(module, args, frame)
     if isinstance(module, survey.FAST_PATHS) and not module.training:
         scope.hide_function_mode(module, frame)
 
@@ -117,6 +120,18 @@ def _leave(module: nn.Module, _: Any, outputs: Any) -> None:
         scope.end_call(module, outputs)
 
 
+def _engines() -> list[TapeEngine]:
+    return [limited.engine for limited in dict.fromkeys([*_limits.values()])]
+
+
+def _before_update(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    if not torch.compiler.is_dynamo_compiling():
+        for engine in _engines():
+            if engine.loop.is_alive:
+                engine.loop.before_update(optimizer)
+
+
+modes.never_compile(_before_update)
 modes.never_compile(_enter)
 modes.never_compile(_leave)
 
@@ -163,6 +178,25 @@ def _enter_wrapper(module: nn.Module, frame: types.FrameType) -> None:
             limited.before_compiled_call(call)
 
 
+def _enter_graphless(module: nn.Module, args: Any, frame: types.FrameType) -> None:
+    """It may be a teacher of a model that is training."""
+    if scope.is_in_graphless_call() or dynamo.state.is_running or modes.is_in_backward():
+        return
+    engines = [each for each in _engines() if any(own.training for own in each.loop.members)]
+    if not engines or modes.is_being_traced() or private.is_transformed():
+        return
+    if torch.is_grad_enabled() and any(map(_limit_over, module.modules())):
+        return
+    call, inputs = scope.push_call(module, frame), (args, modes.keywords_in(frame))
+    call.listeners = []
+    for engine in engines:
+        if tape := scope.open_tape_of(engine):
+            with modes.suspended():
+                engine.add_teacher(tape, module)
+        elif engine.loop.is_group or weakref.ref(module) not in engine.survey.modules:
+            call.listeners.append(engine.teachers.begin(engine, module, inputs, call.undo).touch)
+
+
 def record_call(engine: TapeEngine, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Puts a function's call on the tape. The engine's model needs no limit."""
     token, outputs = object(), None
@@ -170,7 +204,7 @@ def record_call(engine: TapeEngine, function: Callable[..., Any], args: Any, kwa
         _direct_calls.append(token)
         _update_hooks()
         scope.unwind()
-        scope.open_tape(scope.push_call(token, sys._getframe()), engine, (args, kwargs), "loss")
+        scope.open_tape(scope.push_call(token, sys._getframe()), engine, (args, kwargs))
         outputs = function(*args, **kwargs)
         return outputs
     finally:

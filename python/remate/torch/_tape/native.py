@@ -74,7 +74,11 @@ class OpFacts:
         self.is_trusted = _ops.is_aten(op)
         self.is_filler = self.is_trusted and self.kind in _ops.FILLERS
         self.filler = _ops.FILLERS.get(self.kind)
-        self.only_allocates, self.decides = rule.only_allocates, rule.decides
+        self.only_allocates, self.decides, self.picks = (
+            rule.only_allocates,
+            rule.decides,
+            rule.picks,
+        )
         self.has_dynamic_shape = torch.Tag.dynamic_output_shape in tags
         self.has_erratic_workspace = rule.has_erratic_workspace or not self.is_trusted
         self.is_collective = _ops.is_collective(op)

@@ -1,14 +1,14 @@
-"""Finds what an autograd node takes, by running it alone or else by assuming."""
+"""Finds what an autograd node takes, by running it alone, or else guesses until it has run."""
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from remate import _core
-from remate._probing import assume_probe
 from remate.torch import _ops
 from remate.torch._compat import kernels, private
 from remate.torch._layout import Layout
@@ -39,6 +39,12 @@ class Task:
     """What it saved without the tape: tensors, and whatever the user's hooks made of some."""
     wanted: Sequence[Layout | None]
     forward: Sequence[_core.FunctionUse]
+    layer: str
+    is_in_checkpoint: bool
+
+    @property
+    def kind(self) -> tuple[str, str]:
+        return private.function_name(self.node), self.layer
 
     @property
     def input_bytes(self) -> int:
@@ -52,6 +58,7 @@ class Task:
 
 
 def assume(task: Task) -> Cost:
+    """Without running anything, and with no workspace."""
     name, given, wanted = task.node.name(), task.given, task.wanted
     if name.startswith(_PASS_THROUGH) and len(given) == len(wanted):
         pairs = enumerate(zip(given, wanted, strict=True))
@@ -63,25 +70,20 @@ def assume(task: Task) -> Cost:
         Gradient(layout, layout.bytes, len(given) + at) if layout else None
         for at, layout in enumerate(wanted)
     ]
-    workspace = task.input_bytes + task.output_bytes
-    # A backward that works in pieces makes its forward's temporaries again, and their gradients.
-    # It works in place in a buffer that forward did.
+    return Cost(0, task.output_bytes, 0, gradients)
+
+
+def _first_guess(task: Task) -> int:
+    """A backward in pieces makes its forward's temporaries again, and their gradients."""
+    made = sum(use.made_bytes for use in task.forward) if task.node.name() == REENTRANT else 0
     peak = max((use.peak_bytes for use in task.forward), default=0)
-    temporaries = max(0, peak - sum(layout.bytes for layout in given if layout))
-    scratch = sum(use.scratch_bytes for use in task.forward)
-    workspace += temporaries + max(0, temporaries - scratch)
-    if name == REENTRANT:
-        workspace += sum(use.made_bytes for use in task.forward)
-    return Cost(0, task.output_bytes + workspace, workspace, gradients, is_assumed=True)
+    return task.input_bytes + task.output_bytes + made + 2 * peak
 
 
-def sketch(task: Task) -> Cost:
-    """Without running anything."""
-    return assume(task)._replace(workspace=0)
-
-
-def _describe(tensor: torch.Tensor) -> object:
+def _describe(tensor: object) -> object:
     """All that a cost depends on."""
+    if not isinstance(tensor, torch.Tensor):
+        return type(tensor).__name__
     if _ops.is_plain(tensor):
         return Layout.of(tensor)
     return type(tensor), tensor.dtype, *(each.shape for each in _ops.dense_parts(tensor))
@@ -99,7 +101,7 @@ def _as_engine_would(node: Any, inputs: list[Any], wanted: Sequence[Layout | Non
         return [None if raw is None or not layout else fit(raw, layout) for raw, layout in pairs]
 
 
-def _gradients(inputs: list[Any], outputs: list[Any]) -> list[Gradient | None]:
+def describe_gradients(inputs: list[Any], outputs: list[Any]) -> list[Gradient | None]:
     numbers: dict[int, int] = {}
     found: list[Gradient | None] = []
     for number, tensor in enumerate(inputs + outputs):
@@ -107,8 +109,8 @@ def _gradients(inputs: list[Any], outputs: list[Any]) -> list[Gradient | None]:
             found.append(None)
         elif _ops.is_plain(tensor):
             storage = numbers.setdefault(private.storage_id(tensor), number)
-            size, is_lazy = tensor.untyped_storage().nbytes(), tensor.is_conj() or tensor.is_neg()
-            found.append(Gradient(Layout.of(tensor), size, storage, is_lazy))
+            size, steps = tensor.untyped_storage().nbytes(), tensor.is_conj() + tensor.is_neg()
+            found.append(Gradient(Layout.of(tensor), size, storage, steps))
         else:
             layout = Layout.contiguous(tensor.shape, tensor.dtype, tensor.device)
             found.append(Gradient(layout, _ops.bytes_of(tensor), number))
@@ -122,27 +124,32 @@ class NodeProber:
         """Running forward again takes up to `forward_peak` more than is held now."""
         self._costs, self._tape, self._forward_peak = costs, tape, forward_peak
         self._settings = kernels.settings()
+        self.has_wild_guess = False
 
     def __call__(self, task: Task) -> Cost:
         name = task.node.name()
-        if private.runs_foreign_code(task.node):
-            return self._assume(task, "it is not PyTorch's own code")
-        if not all(isinstance(each, torch.Tensor) for each in task.others):
-            return self._assume(task, "the model's own hooks hold its tensors")
+        if name.startswith(_PASS_THROUGH) and len(task.given) == len(task.wanted):
+            return assume(task)
         saved = (*(each.layout for each in task.saved), *map(_describe, task.others))
-        key = name, (*task.given,), saved, (*task.wanted,), self._settings
-        return self._costs.find(key) or self._costs.remember(
-            key, self._measure(task), name, task.input_bytes + task.output_bytes
+        key: Hashable = name, (*task.given,), saved, (*task.wanted,), self._settings
+        is_hooked = not all(isinstance(each, torch.Tensor) for each in task.others)
+        if is_hooked or private.runs_foreign_code(task.node):
+            key = key, task.kind, *((use.peak_bytes, use.made_bytes) for use in task.forward)
+            return self._costs.find(key) or self._guess(task, key)
+        if cost := self._costs.find(key):
+            return cost
+        if cost := self._measure(task):
+            return self._costs.remember(key, cost, name, task.input_bytes + task.output_bytes)
+        return self._guess(task, key)
+
+    def _guess(self, task: Task, key: Hashable) -> Cost:
+        guess = self._costs.guess_workspace(task.kind, task.input_bytes + task.output_bytes)
+        self.has_wild_guess |= guess is None
+        return assume(task)._replace(
+            guess=1 + (_first_guess(task) if guess is None else guess), key=key
         )
 
-    def _assume(self, task: Task, reason: object) -> Cost:
-        name, cost = task.node.name(), assume(task)
-        if cost.peak_bytes and name not in self._costs.assumed:
-            self._costs.assumed.add(name)
-            assume_probe(name, cost.workspace, reason)
-        return cost
-
-    def _measure(self, task: Task) -> Cost:
+    def _measure(self, task: Task) -> Cost | None:
         """Zeros stand in for numbers, but not for indices, masks and seeds: those are made again.
 
         On a GPU an invalid one would end the context. A kernel that rejects zeros as numbers raises
@@ -153,17 +160,14 @@ class NodeProber:
         discrete = [each for each in every if not _ops.is_continuous(each.layout.dtype)]
         # FSDP's weights are not there to make anything again.
         choices = [[]] if self._tape.is_sharded else [discrete, every]
-        reason = ""
         for real in choices:
             size = missing_bytes + (self._forward_peak if real else 0)
             size += sum(layout.bytes for layout in task.given if layout)
             size += self._costs.guess_peak(task.node.name(), task.input_bytes, task.output_bytes)
             self._tape.make_room(size)
-            try:
+            with contextlib.suppress(RuntimeError, IndexError, ValueError):
                 return self._probe(task, real)
-            except (RuntimeError, IndexError, ValueError) as error:
-                reason = str(error)
-        return self._assume(task, reason)
+        return None
 
     def _probe(self, task: Task, real: Sequence[_core.Saved]) -> Cost:
         device = self._tape.device
@@ -173,7 +177,7 @@ class NodeProber:
             call = device, _as_engine_would, (task.node, inputs, task.wanted), None
             with devices.forked_random_state(device):
                 outputs, seconds, peak = measure(*call)
-                gradients = _gradients(inputs, outputs)
+                gradients = describe_gradients(inputs, outputs)
                 del outputs
                 _, again, later_peak = time_again(*call)
         finally:

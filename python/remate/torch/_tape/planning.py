@@ -1,6 +1,6 @@
 """Describes a walked step to the core, with all that is resident, and has it planned."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,12 +12,11 @@ from remate.torch import _ops
 from remate.torch._compat import private
 from remate.torch._memory import devices
 from remate.torch._memory.loop import Loop
-from remate.torch._planning import distinct_bytes
 from remate.torch._tape import node_costs
 from remate.torch._tape.backward import Walk
-from remate.torch._tape.costs import Cost, Costs, tick
+from remate.torch._tape.costs import Costs, tick
 from remate.torch._tape.survey import ALONE
-from remate.torch._tape.tape import Tape
+from remate.torch._tape.tape import Pass, Tape
 
 
 def gradient_bytes(tensors: Iterable[torch.Tensor]) -> int:
@@ -35,32 +34,39 @@ class Step:
     own_bytes: int
     """Of the tensors that exist already."""
 
+    def find_plan(self, graph: _core.Graph, **options: Any) -> _core.Plan:
+        batch_size = batch_size_of(self.tape.batch_shapes)
+        return self.loop.planner.find_plan(
+            graph, self.tape.device, self.own_bytes, batch_size=batch_size, **options
+        )
+
     def plan(self, surroundings: int, is_reusable: bool) -> _core.Plan:
         """It also prepares the backward."""
-        planner, tape = self.loop.planner, self.tape
 
-        def find(graph: _core.Graph, orders: Any, is_revision: bool) -> _core.Plan:
-            return planner.find_plan(
-                graph,
-                tape.device,
-                self.own_bytes,
-                batch_size=batch_size_of(tape.batch_shapes),
-                orders=orders,
-                is_revision=is_revision,
-            )
+        def find(graph: _core.Graph, orders: Any, is_revision: bool, budget: int | None) -> Any:
+            if budget is None:
+                return self.find_plan(graph, orders=orders, is_revision=is_revision)
+            return self.loop.planner.plan_apart(graph, budget)
 
-        lesson = _core.Lesson(surroundings, is_reusable, tick(tape.device))
-        return planner.show(tape.plan_backward(self.source, self.forward, find, lesson))
+        lesson = _core.Lesson(surroundings, is_reusable, tick(self.tape.device))
+        return self.tape.plan_backward(self.source, self.forward, find, lesson)
+
+    def sketch(self) -> _core.Graph:
+        return self.source.sketch(self.forward)
 
 
-def _describe(
-    loop: Loop, walk: Walk, prober_for: Callable[[int], Callable[[node_costs.Task], Cost]]
-) -> Step | None:
+def describe(loop: Loop, walk: Walk, passes: list[Pass], costs: Costs | None) -> Step | None:
+    """None if an earlier backward has freed some of its graph, which autograd will say.
+
+    Without `costs` nothing is run, and the nodes have no workspace.
+    """
     tape, weights = walk.tape, list(loop.model.parameters())
-    if not walk.passes or (saved := walk.find_saved()) is None:
+    if not passes or (saved := walk.find_saved()) is None:
         return None
-    forward = _core.Forward(tape, walk.passes[0], gradient_bytes(weights))
-    backward, leaves = walk.stages(saved, prober_for(forward.workspace))
+    forward = _core.Forward(tape, passes[0], gradient_bytes(weights))
+    prober = costs and node_costs.NodeProber(costs, tape, forward.workspace)
+    backward, leaves = walk.stages(saved, prober or node_costs.assume)
+    backward.has_wild_guess = bool(prober and prober.has_wild_guess)
     if tape.is_sharded:  # FSDP's gradients are among the surroundings
         weights, leaves, backward.lasting = [], [], []
     around, held = loop.surroundings(ALONE, leaves), tape.holdings()
@@ -70,17 +76,19 @@ def _describe(
         unseen = (each for each in weights if each.grad is None and id(each) not in planned)
         gradients += sum(each.nbytes for each in unseen if each.requires_grad)
     existing = {
-        "weights and batch": distinct_bytes(around.held) + held.outside,
+        "input": held.batch,
+        "other weights": held.outside - held.batch,
         "outputs": held.outputs,
         "tensors that cannot be recomputed": held.pinned,
         "output gradients": walk.request.given_bytes,
     }
     residents = {
+        **around.resident_bytes(),
         **existing,
-        "the next batch": loop.fetched_batches() * held.batch,
+        "batches fetched ahead": loop.fetched.bytes(held.batch),
+        "earlier passes": tape.count_earlier_steps(),
         "retained gradients": sum(sum(each.retained_bytes.values()) for each in tape.pending),
         "bookkeeping": devices.overhead_bytes(tape.device),
-        **around.set_aside,
     }
     residents["earlier gradients"] += gradients
     unit = tick(tape.device)
@@ -92,16 +100,5 @@ def _describe(
         unit,
     )
     source = _core.StepGraph(tape, backward, frame, forward)
-    own_bytes = around.owned_bytes + sum(existing.values()) + held.kept
+    own_bytes = around.owned_bytes + residents["weights"] + sum(existing.values()) + held.kept
     return Step(loop, tape, source, forward, leaves, own_bytes)
-
-
-def measured(loop: Loop, walk: Walk, costs: Costs) -> Step | None:
-    """None if an earlier backward has freed some of its graph, which autograd will say."""
-    return _describe(loop, walk, lambda peak: node_costs.NodeProber(costs, walk.tape, peak))
-
-
-def sketch(loop: Loop, walk: Walk) -> _core.Graph | None:
-    """The step's graph, without running anything."""
-    step = _describe(loop, walk, lambda _: node_costs.sketch)
-    return step.source.sketch(step.forward) if step else None

@@ -28,18 +28,43 @@ class Request:
     targets: set[Edge] | None = None
     """None: all the leaves."""
     keeps_graph: bool = False
+    creates_graph: bool = False
     refusal: str | None = None
     """Why it cannot be planned."""
 
     def signature(self, first_node: int) -> tuple[Any, ...]:
         """The same in each step that asks for the same."""
-        roots = ((private.number_of(node) - first_node, at) for node, at in self.roots)
+
+        def place(node: Any) -> int:
+            return private.number_of(node) - first_node
+
+        roots = ((place(node), at) for node, at in self.roots)
         given = (None if each is None else (each.shape, _ops.bytes_of(each)) for each in self.given)
-        return *roots, *given, self.keeps_graph
+        targets = frozenset(
+            (id(node.variable) if hasattr(node, "variable") else place(node), at)
+            for node, at in self.targets or ()
+        )
+        return *roots, *given, targets, self.keeps_graph
 
     @property
     def given_bytes(self) -> int:
         return sum(_ops.bytes_of(each) for each in self.given if each is not None)
+
+
+def nodes_from(request: Request) -> dict[Any, Sequence[Edge]]:
+    """Each node's edges. A node comes after all those that it leads to."""
+    edges: dict[Any, Sequence[Edge]] = {}
+    seen = set()
+    stack: list[tuple[Any, Sequence[Edge] | None]] = [(node, None) for node, _ in request.roots]
+    while stack:
+        node, own_edges = stack.pop()
+        if own_edges is not None:
+            edges[node] = own_edges
+        elif node is not None and node not in seen:
+            seen.add(node)
+            following = node.next_functions
+            stack += [(node, following), *((each, None) for each, _ in following)]
+    return edges
 
 
 def _listed(value: Any) -> list[Any]:
@@ -74,10 +99,7 @@ def request_of(function: Any, args: Any, kwargs: dict[str, Any]) -> Request | No
         return None
     targets = {edge for edge in map(_edge, _listed(named.get("inputs"))) if edge}
     refusal = None
-    if named.get("create_graph"):
-        refusal = (
-            "Remate cannot differentiate twice (create_graph=True), inside forward or after it"
-        )
-    elif named.get("is_grads_batched"):
+    if named.get("is_grads_batched"):
         refusal = "Remate cannot plan a batch of gradients (is_grads_batched=True)"
-    return Request(roots, given, targets or None, bool(named.get("retain_graph")), refusal)
+    graph = bool(named.get("retain_graph")), bool(named.get("create_graph"))
+    return Request(roots, given, targets or None, *graph, refusal)

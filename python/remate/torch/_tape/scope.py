@@ -24,12 +24,12 @@ from torch.overrides import TorchFunctionMode
 
 from remate import _core
 from remate.torch import _advice, _ops
-from remate.torch._compat import distributed, modes, private
+from remate.torch._compat import distributed, divergence, modes, private
 from remate.torch._memory.exhaustion import explaining
-from remate.torch._tape import checkpoints, exposure, native
+from remate.torch._tape import apart, checkpoints, exposure, native
 from remate.torch._tape.cleanup import Cleanup
 from remate.torch._tape.engine import TapeEngine
-from remate.torch._tape.request import BACKWARD_CALLS, request_of
+from remate.torch._tape.request import BACKWARD_CALLS, Request, request_of
 from remate.torch._tape.tape import Tape
 
 _core.connect_torch(native)
@@ -51,6 +51,8 @@ class Call:
     undo: Cleanup = field(default_factory=Cleanup)
     recorder: _core.Recorder | None = None
     """Only the outermost call of a limited module has one."""
+    listeners: list[Callable[[Any], None]] | None = None
+    """Only the outermost call that leaves no graph has these. They get its outputs."""
 
 
 class _Thread(threading.local):
@@ -87,7 +89,7 @@ def unwind() -> None:
     # An interrupted `suspended` puts its modes back late, when their call may be over.
     if not _thread.calls and modes.DISPATCH_MODES.size():
         for mode in modes.DISPATCH_MODES:
-            if isinstance(mode, _Mode):
+            if isinstance(mode, modes.Mode):
                 modes.DISPATCH_MODES.remove(mode)
 
 
@@ -96,9 +98,19 @@ def end_call(subject: object, outputs: Any) -> None:
         return
     while (call := _pop_call()).subject is not subject:
         pass
+    for listener in call.listeners or ():
+        listener(outputs)
     if call.recorder is not None and not call.recorder.tape.is_abandoned:
         with modes.suspended():
             call.recorder.tape.engine.end_call(call.recorder, outputs)
+
+
+def is_in_graphless_call() -> bool:
+    return any(call.listeners is not None for call in _thread.calls)
+
+
+def open_tape_of(engine: TapeEngine) -> Tape | None:
+    return next((tape for tape in _tapes() if tape.engine is engine and tape.is_open), None)
 
 
 def tidy() -> None:
@@ -108,13 +120,14 @@ def tidy() -> None:
         _thread.tapes = []
 
 
-def open_tape(call: Call, engine: TapeEngine, inputs: Any, layer: str) -> _core.Recorder:
+def open_tape(call: Call, engine: TapeEngine, inputs: Any) -> _core.Recorder:
     """Record until the call ends."""
     _advice.check_context()
     tapes = _tapes()
     with modes.suspended():
         earlier = next((tape for tape in tapes if tape.engine is engine), None)
-        recorder = call.recorder = engine.begin_call(earlier, private.tensors_in(inputs), layer)
+        module = call.subject if isinstance(call.subject, torch.nn.Module) else None
+        recorder = call.recorder = engine.begin_call(earlier, private.tensors_in(inputs), module)
     others = [tape for tape in tapes if tape is not earlier]
     _thread.tapes = list(map(weakref.ref, (*others, recorder.tape)))
     recorder.frame = call.frame
@@ -147,17 +160,20 @@ def record_if_strayed(recorder: _core.Recorder) -> None:
         _dispatch(call.undo, _mode_for(recorder))
 
 
-def _turn_on() -> None:
-    if not any(each is _FUNCTION_MODE for each in modes.FUNCTION_MODES):
-        modes.FUNCTION_MODES.insert(_FUNCTION_MODE)
+def _turn_on(mode: TorchFunctionMode | None = None) -> None:
+    mode = mode or _FUNCTION_MODE
+    if not any(each is mode for each in modes.FUNCTION_MODES):
+        modes.FUNCTION_MODES.insert(mode)
 
 
 def hide_function_mode(subject: object, frame: types.FrameType) -> None:
     """Until the call in that frame ends."""
-    if any(each is _FUNCTION_MODE for each in modes.FUNCTION_MODES):
-        has_call = _thread.calls and _thread.calls[-1].frame is frame
-        (_thread.calls[-1] if has_call else push_call(subject, frame)).undo.callback(_turn_on)
-        modes.FUNCTION_MODES.remove(_FUNCTION_MODE)
+    for mode in modes.FUNCTION_MODES:
+        if isinstance(mode, _FunctionMode | apart.Shield):
+            has_call = _thread.calls and _thread.calls[-1].frame is frame
+            call = _thread.calls[-1] if has_call else push_call(subject, frame)
+            call.undo.callback(_turn_on, mode)
+            modes.FUNCTION_MODES.remove(mode)
 
 
 def _pop_hooks() -> None:
@@ -191,16 +207,12 @@ def _dispatch(undo: Cleanup, mode: "_Mode") -> None:
     modes.DISPATCH_MODES.insert(mode)
 
 
+class _Mode(modes.Mode):
+    """One that records, or that tells a tape of writes."""
+
+
 def _call_plainly(op: Any, args: Any, kwargs: Any) -> Any:
     return op(*args, **kwargs)
-
-
-class _Mode(private.TorchDispatchMode):
-    supports_higher_order_operators = True
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return modes.is_compiling_higher_order_op()
 
 
 class _RecordingMode(_Mode):
@@ -251,14 +263,17 @@ class _FunctionMode(TorchFunctionMode):
     ) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return func(*args, **(kwargs or {}))
-        if func not in _SPECIAL_CALLS and _core.is_recording_plainly():
+        is_usual = func not in _SPECIAL_CALLS or (
+            func in divergence.CALLS and not divergence.diverges(func, args, kwargs)
+        )
+        if is_usual and _core.is_recording_plainly():
             return func(*args, **kwargs) if kwargs else func(*args)
         return _handle(func, args, {} if kwargs is None else kwargs)
 
 
 modes.never_compile(_FunctionMode.__torch_function__)
 _FUNCTION_MODE = _FunctionMode()
-_SPECIAL_CALLS = {*BACKWARD_CALLS, *exposure.CALLS}
+_SPECIAL_CALLS = {*BACKWARD_CALLS, *exposure.CALLS, *divergence.CALLS}
 
 
 def _handle(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -282,8 +297,18 @@ def _handle(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return func(*args, **kwargs)
 
 
+def _call_apart(recorder: _core.Recorder, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    with modes.suspended():
+        recorder.allow(recorder.tape.engine.peak_of(recorder.tape, func, args, kwargs))
+    result = apart.call(func, args, kwargs)
+    recorder.take_results(_ops.tensors_among(result))
+    return result
+
+
 def _call_recorded(recorder: _core.Recorder, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     call = functools.partial(func, *args, **kwargs)
+    if recorder.tape.is_recording and divergence.diverges(func, args, kwargs):
+        call = functools.partial(_call_apart, recorder, func, args, kwargs)
     if modes.are_checkpoints(modes.saved_hooks()):
         return checkpoints.call(recorder.tape, recorder.owner, call)
     return call()
@@ -297,6 +322,7 @@ def _call_outside(tapes: Sequence[Tape], func: Any, args: Any, kwargs: dict[str,
         tensors = _ops.tensors_among(args, [*kwargs.values()])
         tape = next((each for each in reversed(tapes) if each.is_continued_by(tensors)), None)
         is_known = tape is None and any(each.knows(tensors) for each in tapes)
+        is_graphless = not (torch.is_grad_enabled() and any(e.requires_grad for e in tensors))
     open_tapes = [each for each in tapes if each.is_open]
     token = object()
     try:
@@ -308,10 +334,13 @@ def _call_outside(tapes: Sequence[Tape], func: Any, args: Any, kwargs: dict[str,
             with modes.suspended():
                 tape.hand_over(_ops.tensors_among(result), recorder.owner)
             return result
-        if open_tapes and not torch.is_grad_enabled():  # a teacher, or a reference model
+        if open_tapes and (is_graphless or is_in_graphless_call()):  # a teacher, or labels
             tape = open_tapes[-1]
-            _dispatch(undo, _DispatchMode(tape.engine.recorder(tape, "loss").count, tape, None))
-        elif is_known:
+            recorder = tape.engine.recorder(tape, "loss")
+            if divergence.diverges(func, args, kwargs):
+                return _call_apart(recorder, func, args, kwargs)
+            _dispatch(undo, _DispatchMode(recorder.count, tape, None))
+        elif is_known and not divergence.diverges(func, args, kwargs):
             _dispatch(undo, _DispatchMode(_call_plainly, None, None))
         return func(*args, **kwargs)
     finally:
@@ -333,25 +362,58 @@ def _pause(undo: Cleanup) -> None:
         undo.callback(modes.push_saved_hooks, _HOOKS)
 
 
+def _record_backward(
+    tapes: list[Tape], request: Request, func: Any, args: Any, kwargs: dict[str, Any]
+) -> Any:
+    """One that builds a graph is more of forward, and is planned with that graph's backward."""
+    token, recorder = object(), native.thread.recorder
+    try:
+        undo = push_call(token, sys._getframe()).undo
+        for tape in tapes:
+            tape.engine.must_record = True
+            _enter_planned(undo, tape.engine)
+        with modes.suspended():
+            apart.hook_nodes(
+                request, undo, recorder or tapes[-1].engine.recorder(tapes[-1], "loss")
+            )
+        # The recorder, and the numbers of autograd's nodes, are this thread's.
+        with torch.autograd.set_multithreading_enabled(False):
+            result = func(*args, **kwargs) if recorder else _call_outside(tapes, func, args, kwargs)
+    finally:
+        end_call(token, None)
+    if func is not torch.autograd.grad:
+        with modes.suspended():
+            tapes[-1].engine.check_recorded(tapes[-1])
+    return result
+
+
 def _backward(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     tapes = _tapes()
     if not tapes or private.is_in_custom_function() or modes.is_being_traced():
         return func(*args, **kwargs)
-    token = object()
+    with modes.suspended():
+        request = request_of(func, args, kwargs)
+    if request and request.creates_graph and not request.refusal:
+        return _record_backward(tapes, request, func, args, kwargs)
+    token, replays = object(), []
     try:
         undo = push_call(token, sys._getframe()).undo
         _pause(undo)
         with contextlib.ExitStack() as explanations:
             with modes.suspended():
-                request = request_of(func, args, kwargs)
                 for tape in tapes:
                     others = [each for each in tapes if each is not tape]
                     if replay := request and tape.engine.plan_backward(tape, request, others):
+                        replays.append(replay)
                         undo.callback(replay.end)
                         explanations.enter_context(explaining(replay.plan))
                         _enter_planned(undo, tape.engine)
                         replay.begin()
-            return func(*args, **kwargs)
+            result = func(*args, **kwargs)
+        with modes.suspended():
+            for replay in replays:
+                replay.confirm()
+        return result
     except KeyboardInterrupt:
         for tape in tapes:
             tape.abandon()

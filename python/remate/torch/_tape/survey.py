@@ -11,7 +11,6 @@ from remate import _core
 from remate.torch._compat import distributed, modes, private
 from remate.torch._memory import devices
 from remate.torch._memory.loop import Company, Loop
-from remate.torch._planning import distinct_bytes
 
 ALONE = Company(has_gradients=False, passes=0)
 FAST_PATHS = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
@@ -33,7 +32,7 @@ class Standing:
     """What is resident whatever the step does."""
 
     other_weights: list[torch.Tensor]
-    """Those that the model does not list: FSDP's shards, and the rest of the optimizer's."""
+    """Those that the model does not list: FSDP's shards, a teacher's and the optimizers'."""
     sizes: tuple[int, ...]
     step_workspace: int
 
@@ -62,11 +61,13 @@ class Survey:
         return devices.training_device([*batch, *self._places])
 
     def standing(self, loop: Loop) -> Standing:
-        key = loop.settings(), loop.state_count()
-        if self._standing is None or self._standing[0] != key or self.has_shards:
+        def key() -> tuple[Any, ...]:
+            return loop.settings(), loop.stepping.state_count()
+
+        if self._standing is None or self._standing[0] != key() or self.has_shards:
             around = loop.surroundings(ALONE, ())
             own = {*self.parameter_ids, *map(id, loop.model.buffers())}
             others = [each for each in around.held if id(each) not in own]
-            sizes = distinct_bytes(around.held), *around.set_aside.values()
-            self._standing = key, Standing(others, sizes, around.step_workspace)
+            sizes = (*around.resident_bytes().values(),)
+            self._standing = key(), Standing(others, sizes, around.step_workspace)
         return self._standing[1]

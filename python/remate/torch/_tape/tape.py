@@ -11,6 +11,7 @@ import torch
 
 from remate import _core
 from remate.torch._compat import private
+from remate.torch._memory import devices
 from remate.torch._tape.undo import Undo
 
 if TYPE_CHECKING:
@@ -42,11 +43,18 @@ class Pass(_core.Pass):
     def finish(self) -> None:
         self.is_finished = True
         self.tape = self.undo = None
+        self.drop_copies()
+
+    def take_back(self) -> None:
+        """Puts buffers and random state back as they were before it."""
+        if self.undo:
+            self.restore_buffers()
+            self.undo.apply()
 
 
 class Tape(_core.Tape):
     def __init__(self, engine: TapeEngine, device: torch.device) -> None:
-        super().__init__(engine.experience)
+        super().__init__(engine.experience, devices.rounding(device))
         self.engine, self.device = engine, device
         self.is_wrapped = False
         """DDP or FSDP runs code of its own around the model's."""
@@ -57,6 +65,10 @@ class Tape(_core.Tape):
     @property
     def passes(self) -> list[Pass]:
         return [owner for each in self._passes if (owner := each()) is not None]
+
+    @property
+    def passes_of_step(self) -> list[Pass]:
+        return [owner for owner in self.passes if owner.step == self.step]
 
     @property
     def pending(self) -> list[Pass]:
@@ -72,11 +84,16 @@ class Tape(_core.Tape):
         self._passes = [*map(weakref.ref, self.passes), weakref.ref(owner)]
         return owner
 
+    def has_history_of(self, tensors: Sequence[torch.Tensor]) -> bool:
+        """Whether autograd's graph of one of them was made in this step."""
+        nodes = (each.grad_fn for each in tensors)
+        return any(private.number_of(node) >= self.first_node for node in nodes if node is not None)
+
     def is_source_of(self, tensors: Sequence[torch.Tensor]) -> bool:
-        """Of what was made while it did not record, only the autograd nodes tell."""
-        nodes = (each.grad_fn for each in tensors if self.has_gap and self.is_open)
-        is_new = (private.number_of(node) >= self.first_node for node in nodes if node is not None)
-        return self.has_made(tensors) or any(is_new)
+        """Of what was made out of its sight, only the autograd nodes tell."""
+        if self.has_made(tensors):
+            return True
+        return self.has_history_of(tensors) and (self.is_open or self.has_saved)
 
     def is_continued_by(self, tensors: Sequence[torch.Tensor]) -> bool:
         """Whether a call on these, outside the model, belongs to the step."""
@@ -91,6 +108,13 @@ class Tape(_core.Tape):
             if tensor.grad_fn is not None:
                 private.attach(tensor.grad_fn, owner)
         self.watch(tensors)
+
+    def take_back(self, passes: list[Pass]) -> None:
+        """For a refusal. It undoes the passes from the first of these on."""
+        every = self.passes
+        for owner in reversed(every[every.index(passes[0]) :] if passes else []):
+            owner.take_back()
+        self.abandon()
 
     def abandon(self) -> None:
         """An interrupt or a refusal has left it in an unknown state."""

@@ -66,17 +66,17 @@ def profile(
     batch_size = batch_size_of(tensor.shape for tensor in batch)
     stopwatch = Stopwatch(devices.training_device([*module.parameters(), *batch]))
 
-    def held_bytes(stepping: Optimizer | None) -> int:
-        return distinct_bytes([*snapshot.named_tensors(module, stepping).values(), *batch])
+    def held_bytes(*stepping: Optimizer) -> int:
+        return distinct_bytes([*snapshot.named_tensors(module, *stepping).values(), *batch])
 
     if loss is None and optimizer is None:
         if budget != "auto":
             raise ValueError("a budget is for training: give a loss or an optimizer as well")
-        with snapshot.preserved(module, None):
+        with snapshot.preserved(module):
             module.eval()
             call = functools.partial(model, *args, **kwargs)
             records = inference_records(
-                module, call, stopwatch, held_bytes(None), steps=steps, warmup=warmup
+                module, call, stopwatch, held_bytes(), steps=steps, warmup=warmup
             )
         name = getattr(model, "__name__", type(model).__name__)
         return _core.make_profile(name, records, batch_size)

@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 
-from remate._core import Instruction, InstructionKind
+from remate._core import Instruction, InstructionKind, watch_heap
 from remate.torch._memory import devices
 from remate.torch._trace.nodes import Node, Value
+
+_WATCHED_BYTES = 2**20
 
 Runner = Callable[[Sequence[torch.Tensor]], Generator[Any, Any, list[torch.Tensor]]]
 
@@ -131,10 +133,17 @@ def write_runner(
     nodes: Sequence[Node],
     resident_count: int,
 ) -> Runner:
-    writer = _Writer(nodes)
+    writer, unwatched = _Writer(nodes), 0
+    writer.scope["watch_heap"] = watch_heap
     body = ["yield from ()", f"[{_names(range(resident_count))}] = residents"]
     for step in steps:
         body += writer.fused_lines(step) if isinstance(step, Fused) else writer.lines(step)
+        if not isinstance(step, Fused) and step.kind == InstructionKind.RUN:
+            made = [each for each in nodes[step.node].outputs if each.view_of is None]
+            unwatched += sum(each.bytes for each in made if each.layout.device.type == "cpu")
+        if unwatched > _WATCHED_BYTES:
+            body.append(f"watch_heap({unwatched})")
+            unwatched = 0
     body.append(f"return [{_names(results)}]")
     runner: Runner = _define("follow_plan", "residents", body, writer.scope)
     return runner

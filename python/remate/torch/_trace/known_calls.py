@@ -20,7 +20,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from remate.torch._compat import compiler, private
+from remate.torch._compat import compiler, divergence, private
 
 # Each name stands for the function of `torch` or `torch.nn.functional`, the method and the
 # attribute of a tensor, and the in-place form.
@@ -97,12 +97,8 @@ _DTYPES = {
 }
 
 
-def _learns(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.requires_grad and torch.is_grad_enabled()
-
-
 def _extreme(input: Any, *rest: Any, **options: Any) -> str | None:
-    return "of a whole tensor" if _learns(input) and not rest and not options else None
+    return "of a whole tensor" if divergence.learns(input) and not rest and not options else None
 
 
 def _norm(input: Any, p: Any = None, *_: Any, **__: Any) -> str | None:
@@ -110,19 +106,16 @@ def _norm(input: Any, p: Any = None, *_: Any, **__: Any) -> str | None:
 
 
 def _masked_fill(input: Any, mask: Any, value: Any) -> str | None:
-    return "with a value that needs a gradient" if _learns(value) else None
+    return "with a value that needs a gradient" if divergence.learns(value) else None
 
 
 def _matmul(input: Any, other: Any) -> str | None:
-    """A batch of one is folded away on fake tensors, and on real ones only if it is to learn."""
-    is_broadcast = input.dim() == other.dim() == 3 and len(input) != len(other)
-    is_folded = is_broadcast and any(len(each) == 1 for each in (input, other))
-    return "of one matrix with a batch" if is_folded else None
+    return "of one matrix with a batch" if divergence.folds_a_batch(input, other) else None
 
 
-def _cross_entropy(input: Any, target: Any, weight: Any = None, *rest: Any, **options: Any) -> Any:
-    is_smoothed = any(rest[4:]) or options.get("label_smoothing")
-    return "with class weights and smoothing" if weight is not None and is_smoothed else None
+def _cross_entropy(*args: Any, **options: Any) -> str | None:
+    is_inexact = divergence.smooths_with_weights(*args, **options)
+    return "with class weights and smoothing" if is_inexact else None
 
 
 def _embedding(

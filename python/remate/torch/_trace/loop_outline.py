@@ -85,7 +85,7 @@ def outline_turn(
     caller.probe = Probe(0, max(0, 3 * loss.copy_bytes - tangent_bytes))
     # It is never reached: the user's optimizer runs once backward has ended.
     step = Node("optimizer step", None, effect=Effect.OUTSIDE, phase=Phase.UPDATE)
-    step.probe = Probe(0, around.step_workspace)
+    step.probe = Probe(0, max(around.step_workspace, loop.fetched.refill_bytes))
 
     gradients = trace.gradients.items()
     outline = Outline(
@@ -101,7 +101,7 @@ def outline_turn(
             **around.set_aside,
             "earlier passes": company.passes * (batch_bytes + 2 * output_bytes + written),
             "the first run's outputs": company.is_replay * output_bytes,
-            "the next batch": loop.fetched_batches() * batch_bytes,
+            "batches fetched ahead": loop.fetched.bytes(batch_bytes),
             "labels": loss.label_bytes,
             "buffers for a replay": 2 * written + advanced,
         },

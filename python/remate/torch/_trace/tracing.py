@@ -1,5 +1,6 @@
 """Runs a region of the model, and its backward, on fake tensors to learn what eager would do."""
 
+import re
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -113,9 +114,8 @@ class _Interpreter(torch.fx.Interpreter):
 
 def _layer_name(path: str) -> str:
     """From Dynamo's "L['model'].blocks.0" to "blocks.0"."""
-    path = path.replace(".__dict__['_modules']", "._modules")
-    name = path.replace("._modules['", ".").replace("']", "").partition(".")[2]
-    return name.removeprefix("__self__.")
+    parts = re.findall(r"[^.\[\]']+", path.partition(".")[2])
+    return ".".join(each for each in parts if each not in ("__dict__", "_modules", "__self__"))
 
 
 def _fake(tensor: torch.Tensor) -> torch.Tensor:

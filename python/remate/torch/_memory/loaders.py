@@ -1,0 +1,32 @@
+"""The batches that a trainer holds beside the one in hand."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+
+from remate.torch._compat import trainers
+from remate.torch._planning import distinct_bytes
+
+
+@dataclass(frozen=True)
+class Fetched:
+    """The most so far, so that a plan serves the later steps too."""
+
+    count: int = 0
+    largest_bytes: int = 0
+
+    def updated(self, models: Iterable[torch.nn.Module], device: torch.device) -> "Fetched":
+        """A trainer's loader is one ahead, to learn when the data ends."""
+        is_ahead = trainers.is_in_accelerate_loop() or any(map(trainers.is_lightning, models))
+        batches = trainers.accumulated_batches() if is_ahead else []
+        sizes = [distinct_bytes(each for each in own if each.device == device) for own in batches]
+        return Fetched(max(self.count, is_ahead, len(sizes)), max([self.largest_bytes, *sizes]))
+
+    def bytes(self, batch_bytes: int) -> int:
+        return self.count * max(batch_bytes, self.largest_bytes)
+
+    @property
+    def refill_bytes(self) -> int:
+        """Between steps, a list of batches is still there while the next one is fetched."""
+        return self.count * self.largest_bytes

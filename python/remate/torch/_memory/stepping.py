@@ -1,0 +1,142 @@
+"""Finds the optimizers that step a loop's weights, whoever has made or wrapped them."""
+
+import gc
+import warnings
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from remate._errors import UnsupportedError
+from remate.torch._memory import optimizers
+from remate.torch._memory.optimizers import Footprint
+
+
+def _kinds(kind: type) -> Iterator[type]:
+    yield kind
+    subclasses: list[type] = kind.__subclasses__()
+    for each in subclasses:
+        yield from _kinds(each)
+
+
+def _holders_of(wanted: set[int]) -> list[Optimizer]:
+    """PyTorch keeps no list of optimizers, and its hooks show one only after the first backward."""
+    kinds = set(_kinds(Optimizer))
+    found = {optimizers.unwrapped(each): None for each in gc.get_objects() if type(each) in kinds}
+    return [
+        each
+        for each in found
+        if hasattr(each, "param_groups") and not wanted.isdisjoint(_ids(each))
+    ]
+
+
+def _ids(optimizer: Optimizer) -> Iterable[int]:
+    return map(id, optimizers.parameters_of(optimizer))
+
+
+class Stepping:
+    """It keeps alive only an optimizer that it was given."""
+
+    def __init__(self, optimizer: Optimizer | str) -> None:
+        """A name stands in until a real one is found."""
+        self._given = None if isinstance(optimizer, str) else optimizer
+        self._name = optimizer if isinstance(optimizer, str) else "AdamW"
+        self._known: list[weakref.ref[Optimizer]] = []
+        self._met: list[weakref.ref[Optimizer]] = []
+        """Those that were seen to step, on any weights."""
+        self._sought: set[int] = set()
+        self._footprints: dict[Any, Footprint] = {}
+        self.planned = Footprint()
+        """The latest result of `footprint`."""
+        if self._given is not None:
+            self.meet(self._given, set(_ids(self._given)))
+
+    @property
+    def living(self) -> list[Optimizer]:
+        """A wrapper stands for those inside it."""
+        known = [each for reference in self._known if (each := reference()) is not None]
+        inner = [each for outer in known for each in optimizers.inside(outer)]
+        return [each for each in known if each not in inner]
+
+    def has_met(self, optimizer: Optimizer) -> bool:
+        return any(each() is optimizer for each in self._met)
+
+    def meet(self, optimizer: Optimizer, weights: set[int]) -> bool:
+        """It is about to step. Returns whether it has any of these weights."""
+        self._met = [each for each in self._met if each() is not None] + [weakref.ref(optimizer)]
+        if is_ours := not weights.isdisjoint(_ids(optimizer)):
+            self._add([optimizer])
+        return is_ours
+
+    def _add(self, found: Iterable[Optimizer]) -> None:
+        known = [each for reference in self._known if (each := reference()) is not None]
+        self._known = [*map(weakref.ref, dict.fromkeys([*known, *found]))]
+
+    def seek(self, weights: Iterable[torch.Tensor]) -> None:
+        """It searches once for each weight that learns and has no known optimizer."""
+        wanted = {id(each) for each in weights if each.requires_grad} - self._sought
+        wanted = wanted.difference(*map(_ids, self.living))
+        if not wanted:
+            return
+        self._sought |= wanted
+        self._add(_holders_of(wanted))
+        if len(self.living) > 1:
+            gc.collect()  # an earlier trainer's may be garbage
+
+    def settings(self) -> tuple[Any, ...]:
+        """Changes whenever the footprint might."""
+        return tuple((id(each), optimizers.settings_of(each)) for each in self.living)
+
+    def state_count(self) -> int:
+        return sum(len(own) for each in self.living for own in each.state.values())
+
+    def state_bytes(self) -> int:
+        """What exists now."""
+        return sum(map(optimizers.whole_state_bytes, self.living))
+
+    def _size(self, optimizer: Optimizer, weights: Sequence[torch.Tensor]) -> Footprint:
+        layouts = tuple((id(each), each.shape, each.dtype, each.device) for each in weights)
+        key = type(optimizer), optimizers.settings_of(optimizer), layouts
+        if key not in self._footprints:
+            try:
+                self._footprints[key] = optimizers.footprint(optimizer, weights)
+            except UnsupportedError as error:
+                if optimizer is self._given:
+                    raise
+                warnings.warn(
+                    f"Remate could not measure a step of {type(optimizer).__name__} "
+                    f"({error.__cause__}), and plans for {self._name}. If it holds more, add the "
+                    "rest to reserve=",
+                    RuntimeWarning,
+                    stacklevel=1,
+                )
+                self._footprints[key] = self._stand_in(weights)
+        return self._footprints[key]
+
+    def _stand_in(self, weights: Sequence[torch.Tensor]) -> Footprint:
+        return self._size(optimizers.optimizer_named(self._name, list(weights)), weights)
+
+    def footprint(self, weights: Sequence[torch.Tensor]) -> Footprint:
+        """Of all their steps, on those weights that learn."""
+        living = self.living
+        self.planned = Footprint() if living else self._stand_in(weights)
+
+        def own_weights(optimizer: Optimizer, taken: set[int]) -> list[torch.Tensor]:
+            own = set(_ids(optimizer)) - taken
+            return [each for each in weights if id(each) in own]
+
+        def is_at_work(optimizer: Optimizer) -> bool:
+            return any(map(self.has_met, [optimizer, *optimizers.inside(optimizer)]))
+
+        # Of several that have the same weights and have never stepped, only one is likely to.
+        living.sort(key=lambda each: -self._size(each, own_weights(each, set())).state_bytes)
+        taken = {number for each in living if is_at_work(each) for number in _ids(each)}
+        for each in living:
+            size = self._size(each, own_weights(each, set() if is_at_work(each) else taken))
+            state_bytes = max(size.state_bytes, optimizers.whole_state_bytes(each))
+            self.planned += replace(size, state_bytes=state_bytes)
+            taken.update(_ids(each))
+        return self.planned
