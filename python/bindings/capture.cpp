@@ -108,6 +108,8 @@ void bind_capture(nb::module_& module) {
       .def_ro("has_erratic_workspace", &AtenRule::has_erratic_workspace)
       .def_ro("picks", &AtenRule::picks)
       .def_ro("only_allocates", &AtenRule::only_allocates);
+  module.def(
+      "is_pure_library", [](const std::string& name) { return is_pure_library(name); }, "name"_a);
   module.def("aten_rule", &aten_rule, "kind"_a);
 }
 

@@ -28,6 +28,8 @@ class StepCheck:
     """The losses and tensors that are not the plain step's, bit for bit."""
     refuses: bool
     """An impossible budget raised `BudgetError` and changed nothing."""
+    is_repeatable: bool = True
+    """False: two plain runs differ too, so the differences say nothing about Remate."""
 
     def __bool__(self) -> bool:
         return self.peak_bytes <= self.budget_bytes and bool(self.identical) and self.refuses
@@ -41,6 +43,8 @@ class StepCheck:
         elif not self.identical:
             names = ", ".join(self.differences[:_NAMES_SHOWN])
             unchanged = f"NO, {len(self.differences)} results differ, first {names}"
+        if not self.is_repeatable:
+            unchanged = "not shown: two plain runs from the same state differ too"
         refuses = "yes, is refused" if self.refuses else "NO, is not refused"
         return (
             "Remate check\n"
@@ -92,7 +96,7 @@ def check(trial: Trial) -> StepCheck:
     ours, plan = _outcome(trial, losses), trial.plan()
     trial.restore()
 
-    identical = None
+    identical, is_repeatable = None, True
     differences: tuple[str, ...] = ()
     needed = plan.plain_peak_bytes - trial.held_bytes()
     if needed <= _core.automatic_budget(trial.free_bytes()):
@@ -100,4 +104,8 @@ def check(trial: Trial) -> StepCheck:
         differences = tuple(name for name in ours | theirs if ours.get(name) != theirs.get(name))
         identical = not differences
         trial.restore()
-    return StepCheck(peak_bytes, plan.budget_bytes, identical, differences, _refuses(trial, plan))
+        if differences:
+            is_repeatable = theirs == _outcome(trial, [trial.plain()() for _ in range(_STEPS)])
+            trial.restore()
+    refuses = _refuses(trial, plan)
+    return StepCheck(peak_bytes, plan.budget_bytes, identical, differences, refuses, is_repeatable)

@@ -40,4 +40,8 @@ AtenRule aten_rule(std::string_view kind) {
   };
 }
 
+bool is_pure_library(std::string_view name) {
+  return name == "aten" || name == "bitsandbytes" || name == "torchao";
+}
+
 }  // namespace remate

@@ -38,4 +38,8 @@ struct AtenRule {
 // `kind` is the op's name without its namespace and overload, such as "add".
 AtenRule aten_rule(std::string_view kind);
 
+// Whether the ops in this namespace compute their results from their arguments and do no more than
+// their schemas say, so that they may be repeated. Any other library's may do anything.
+bool is_pure_library(std::string_view name);
+
 }  // namespace remate

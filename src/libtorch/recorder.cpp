@@ -131,14 +131,24 @@ Recorder::Root& Recorder::root_of(const at::Tensor& tensor) {
   if (const auto known = roots_.find(storage_of(tensor)); known != roots_.end())
     return known->second;
   refuse_if_short_lived(tensor);
-  // A number in a call becomes a new tensor each time, so only its value tells it from another.
-  const bool is_number = tensor.dim() == 0 && tensor.is_cpu() && !tensor.requires_grad();
-  const std::size_t identity =
-      is_number ? std::hash<std::string_view>()(
-                      {static_cast<const char*>(tensor.const_data_ptr()), tensor.nbytes()})
-                : c10::get_hash(storage_of(tensor));
-  signature_ = c10::hash_combine(signature_, identity);
-  return add_resident("constant", tensor);
+  Root& root = add_resident("constant", tensor);
+  root.is_constant = true;
+  if (tensor.dim() == 0 && tensor.is_cpu() && !tensor.requires_grad()) {
+    root.number = std::hash<std::string_view>()(
+        {static_cast<const char*>(tensor.const_data_ptr()), tensor.nbytes()});
+  }
+  return root;
+}
+
+// A number in a call becomes a new tensor each time, so only its value tells it from another.
+std::int64_t Recorder::signature() const {
+  std::size_t constants = 0;
+  for (const auto& [storage, root] : roots_) {
+    if (!root.is_constant) continue;
+    const bool is_number = root.number && !root.is_written;
+    constants += c10::get_hash(root.value, is_number ? *root.number : c10::get_hash(storage));
+  }
+  return static_cast<std::int64_t>(c10::hash_combine(signature_, constants));
 }
 
 void Recorder::sign(const Call& call, const Tensors& inputs) {

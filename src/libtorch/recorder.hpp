@@ -34,7 +34,7 @@ class Recorder {
   ValueId own_gradient(const at::Tensor& gradient, const at::Tensor& weight);
 
   // Equal for two captures that have made the same calls so far, on the same constants.
-  std::int64_t signature() const { return static_cast<std::int64_t>(signature_); }
+  std::int64_t signature() const;
 
   // The storages of the ghosts that were made in the step and still exist, by their values.
   std::map<ValueId, c10::Storage> living_ghosts() const;
@@ -49,6 +49,8 @@ class Recorder {
     Layout layout;
     at::Tensor real;  // if it is resident
     std::string layer;
+    bool is_constant = false;
+    std::optional<std::size_t> number;  // a hash of its value, if it is a constant with one element
     bool is_gradient = false;
     bool is_read = false;  // by anything but a BatchNorm, as its running statistic
     bool is_written = false;

@@ -25,6 +25,7 @@ struct Experience {
     StorageId id = nullptr;
     std::shared_ptr<const Storage> storage;
     Bytes bytes = 0;
+    Bytes whole_bytes = 0;  // of its storage
     bool is_made = false;
   };
 

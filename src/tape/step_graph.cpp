@@ -136,7 +136,7 @@ Graph StepGraph::build(const Variant& variant) const {
   for (const auto& [name, bytes] : frame_.residents) {
     if (bytes <= 0) continue;
     const ValueId id = builder.add_resident(name, {.bytes = bytes});
-    if (name == batch_tensor_name) batch.push_back(id);
+    if (batch.empty() && is_made_of_batch(name)) batch.push_back(id);
   }
   const std::span carried(waiting_.data(), variant.carries ? waiting_.size() : 0);
   if (variant.carries && unread_bytes() > 0) {

@@ -41,6 +41,7 @@ struct Entry {
   bool is_unused() const {
     return cell->buffer ? !cell->buffer->is_shared() : !storage->is_alive();
   }
+  Bytes counted_bytes() const { return counts_parts ? outside_bytes : cell->bytes; }
   bool is_needed() const { return !saved.empty() || cell->readers > 0; }
 
   StorageId id = nullptr;

@@ -92,10 +92,9 @@ bool Tape::open_step(Situation situation, const Opening& opening) {
     if (each.storage->is_alive() && !storages.find(each.id)) left_bytes += each.bytes;
   }
   storages.allowance.room -= std::max(left_bytes, experience->earlier_bytes);
-  std::vector<Experience::Leftover>& earlier = experience->earlier;
-  earlier.insert(earlier.end(), experience->leftovers.begin(), experience->leftovers.end());
-  std::erase_if(
-      earlier, [&](const auto& each) { return !opening.accumulates || !each.storage->is_alive(); });
+  std::erase_if(experience->earlier, [&](const auto& each) {
+    return !opening.accumulates || !each.storage->is_alive();
+  });
   // An earlier pass that still waits for its backward is not part of any route.
   if (!forecast.is_ample || opening.must_record || may_reach_earlier_steps()) {
     is_recording_ = true;
@@ -222,7 +221,8 @@ std::vector<Experience::Leftover> Tape::leftovers() const {
   std::vector<Experience::Leftover> found;
   for (const EntryPtr& entry : storages.entries()) {
     const Bytes bytes = entry->is_made ? entry->cell->bytes : entry->outside_bytes;
-    if (!entry->is_weight) found.push_back({entry->id, entry->storage, bytes, entry->is_made});
+    if (!entry->is_weight)
+      found.push_back({entry->id, entry->storage, bytes, entry->cell->bytes, entry->is_made});
   }
   return found;
 }
@@ -258,16 +258,27 @@ Holdings Tape::holdings() const {
 
 Bytes Tape::count_earlier_steps() {
   constexpr Bytes negligible = 4 << 10;  // a few losses, which the bookkeeping has room for
-  std::unordered_set<StorageId> seen;
+  std::unordered_map<StorageId, Bytes> counted;
   Bytes bytes = 0;
   for (const Experience::Leftover& each : experience->earlier) {
-    const bool is_apart = each.storage->is_alive() && !storages.find(each.id);
-    if (is_apart && seen.insert(each.id).second) bytes += each.bytes;
+    if (!each.storage->is_alive()) continue;
+    // The steps' batches may be parts of one tensor.
+    const EntryPtr entry = storages.find(each.id);
+    const Bytes own = entry ? entry->counted_bytes() : 0;
+    Bytes& part = counted.try_emplace(each.id, own).first->second;
+    const Bytes more = std::clamp<Bytes>(each.whole_bytes - part, 0, each.bytes);
+    part += more;
+    bytes += more;
   }
   // It rises in strides, since each rise needs a plan.
   Bytes& most = experience->earlier_bytes;
   if (is_recording_ && bytes > most + negligible) most = std::max(bytes, most + most / 4);
   return most;
+}
+
+void Tape::leave(const Tensor& tensor) {
+  const Bytes bytes = tensor.storage_bytes();
+  experience->earlier.push_back({tensor.storage, tensor.follow(), bytes, bytes, true});
 }
 
 void Tape::close(std::int64_t surroundings) {
@@ -366,6 +377,7 @@ std::map<Key, Cost> Tape::measured_costs() const {
 
 void Tape::begin_backward() {
   experience->leftovers = leftovers();
+  std::ranges::copy(experience->leftovers, std::back_inserter(experience->earlier));
   if (replay) replay->begin(storages.kept.take_all());
 }
 

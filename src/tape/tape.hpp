@@ -88,6 +88,8 @@ class Tape : public std::enable_shared_from_this<Tape> {
   // After an interrupt or a refusal.
   void abandon();
 
+  // The caller has been given it, and may hold it during the next steps.
+  void leave(const Tensor& tensor);
   // Returns Experience::earlier_bytes, which it may have raised.
   Bytes count_earlier_steps();
   // Backward has been called. `surroundings` stands for all else that a plan depends on.

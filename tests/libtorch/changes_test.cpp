@@ -47,6 +47,21 @@ struct Averaging : nn::Module {
   torch::Tensor mean = torch::zeros({64});
 };
 
+struct Totalling : nn::Module {
+  torch::Tensor forward(const torch::Tensor& x) {
+    return (x + total.add_(x.detach().mean())).tanh();
+  }
+  torch::Tensor total = torch::zeros({});
+};
+
+TEST(LibtorchChanges, ANumberThatIsReplacedByAnEqualOne) {
+  testing::Run run{[] { return perceptron(nn::Sequential(std::make_shared<Totalling>())); }};
+  run.change = [](int done, testing::Setup& setup, optim::Optimizer&) {
+    if (done == 1) setup.model->at<Totalling>(9).total = torch::zeros({});
+  };
+  run.check("60%");
+}
+
 TEST(LibtorchChanges, ADropoutRate) {
   testing::Run run{[] { return perceptron(nn::Sequential(nn::Dropout(0.1))); }};
   run.change = [](int done, testing::Setup& setup, optim::Optimizer&) {

@@ -62,6 +62,15 @@ def test_the_advised_batch_fits(interface, make, autocast):
         train(interface, setup, budget, 2 * advised + 1, autocast)
 
 
+def test_the_advice_holds_for_a_batch_that_only_the_model_has():
+    model, _, _ = perceptron()
+    limit_memory(model, "1MB", verbose=0)
+    with pytest.raises(remate.BudgetError) as caught:
+        model(torch.randn(2048, 16)).square().mean().backward()
+    advised = int(re.search(r"would fit is about (\d+)", str(caught.value))[1])
+    model(torch.randn(advised, 16)).square().mean().backward()
+
+
 def test_no_batch_is_advised_where_none_fits():
     setup = perceptron()
     budget = 2 * size_of(list(setup[0].parameters()))

@@ -8,8 +8,9 @@ from torch import nn
 from torch.nn import functional
 
 import remate.torch
-from torch_checks import Trainee, any_device
-from torch_models import DEVICE, Branch, labels, perceptron
+from torch_checks import Trainee, any_device, was_recomputed
+from torch_loops import Training, descend
+from torch_models import DEVICE, Branch, labels, perceptron, tower
 
 pytestmark = any_device
 
@@ -88,3 +89,18 @@ def test_a_graph_break_and_an_unknown_backend_are_reported(capsys):
     assert "Inductor is not used" in capsys.readouterr().out
     with pytest.raises(ValueError, match="backend must be"):
         remate.torch.limit_memory(model, backend="cudagraphs")
+
+
+def test_a_large_loss_is_measured():
+    def step(model, x, soft):
+        scores = model(x).repeat(1, 16)
+        return functional.kl_div(scores.log_softmax(1), soft.softmax(1), reduction="sum")
+
+    batch = torch.randn(1024, 64), torch.randn(1024, 1024)
+    setup = [tower(40)], batch, descend(step), torch.optim.AdamW
+    plain, ours = Training(*setup).run(), Training(*setup)
+    budget = plain.peak - 6_000_000
+    ours.limit = remate.torch.limit_memory(ours.models, budget, backend="inductor", verbose=0)
+    ours.run(is_within_budget=True)
+    assert was_recomputed(ours.limit.plan)
+    assert not torch._C._len_torch_dispatch_stack()

@@ -122,6 +122,66 @@ def test_a_teacher_that_is_not_listed_counts_too(make):
         compare(*make(), plain.peak // 3, limited=slice(1), is_within_budget=False)
 
 
+@pytest.mark.parametrize("is_first", [False, True])
+def test_a_teacher_that_sets_the_peak(is_first):
+    """It has a fused kernel on nested tensors, and the student alone would not be recorded."""
+
+    def loss(student, teacher, x):
+        def taught():
+            mask = torch.arange(128, device=DEVICE).expand(8, -1) > 100
+            with torch.no_grad():
+                return teacher(x.view(8, 128, 64), src_key_padding_mask=mask).mean()
+
+        return taught() * student(x[:8]).sum() if is_first else student(x[:8]).sum() * taught()
+
+    layer = nn.TransformerEncoderLayer(64, 4, 1024, batch_first=True)
+    setup = [tower(2), nn.TransformerEncoder(layer, 1).requires_grad_(False).eval()], rows()
+    plain, _ = compare(*setup, descend(loss), "min")
+    with pytest.raises(remate.BudgetError):
+        compare(
+            *setup, descend(loss), plain.peak * 3 // 4, limited=slice(1), is_within_budget=False
+        )
+
+
+def test_a_models_own_pass_without_gradients_counts():
+    def loss(model, queries, keys):
+        with torch.no_grad():
+            negatives = model(keys)
+        return (model(queries) @ negatives[:16].t()).square().mean()
+
+    model = nn.Sequential(nn.Linear(64, 512), nn.Tanh(), nn.Linear(512, 64))
+    compare([model], (torch.randn(64, 64), torch.randn(2048, 64)), descend(loss), "min")
+
+
+def test_fast_weights_and_loose_gradients_count():
+    def step(models, optimizers, support, query):
+        weights = dict(models[0].named_parameters())
+        slopes = torch.autograd.grad(models[0](support).square().mean(), [*weights.values()])
+        fast = {
+            name: each - slope for (name, each), slope in zip(weights.items(), slopes, strict=True)
+        }
+        torch.func.functional_call(models[0], fast, query).square().mean().backward()
+        optimizers[0].step()
+        optimizers[0].zero_grad()
+
+    model = nn.Sequential(*(each for _ in range(6) for each in (nn.Linear(256, 256), nn.Tanh())))
+    compare([model], [torch.randn(512, 256) for _ in range(2)], step, "min")
+
+
+def test_what_validation_runs_does_not_count():
+    models, metric, (x, y) = [tower().to(DEVICE) for _ in range(2)], wide_teacher(), rows(2)
+    limit, residents = limit_memory(models, "1GiB", verbose=0), []
+    for validates in (True, False, False):
+        models[1](models[0](x.to(DEVICE))).sum().backward()
+        residents.append(limit.plan.resident_bytes)
+        for model in models:
+            model.zero_grad()
+        held = models[0](y[:1].to(DEVICE)) if validates else None
+        if held is not None:
+            metric.to(DEVICE)(torch.ones(1, 64, device=DEVICE))
+    assert residents[2] == residents[0]
+
+
 def test_an_unrelated_model_does_not_count():
     model, other, (x, y) = tower().to(DEVICE), wide_teacher().to(DEVICE), rows(2)
     limit, residents = limit_memory(model, "1GiB", verbose=0), []

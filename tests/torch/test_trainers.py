@@ -1,6 +1,7 @@
 """Hugging Face's Trainer and Lightning, with one added line."""
 
 import copy
+import gc
 import random
 
 import datasets
@@ -12,6 +13,7 @@ import torch
 import transformers
 import trl
 from torch.nn.functional import cross_entropy
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import DataLoader, TensorDataset
 
 import remate
@@ -25,13 +27,18 @@ def check_trainer(model, train, share):
     """`train(model)` runs a whole trainer. The budget is a share of its plain peak."""
     held = size_of(list(model.parameters()), list(model.buffers()))
     plain, limited = (copy.deepcopy(model).to(DEVICE) for _ in range(2))
+    gc.collect()  # or garbage freed during the run would hide part of its peak
     budget = int(share * (held + measure(lambda: train(plain)).added_bytes))
     limit = limit_memory(limited, budget)
-    assert held + measure(lambda: train(limited)).added_bytes <= budget
-    assert was_recomputed(limit.plan)
+    gc.collect()
+    plans = []
+    with register_optimizer_step_post_hook(lambda *_: plans.append(limit.plan)):
+        assert held + measure(lambda: train(limited)).added_bytes <= budget
+    assert any(was_recomputed(plan) for plan in plans if plan)
     assert differences(limited.state_dict(), plain.state_dict()) == []
     before, after = model.cpu().state_dict(), limited.cpu().state_dict()
     assert differences({name: after[name] for name in before}, before) != []
+    return limit
 
 
 def hugging_face_trainer(folder, examples=None, **options):
@@ -65,7 +72,7 @@ def test_trainer_holds_all_the_batches_of_an_update(tmp_path):
     class Regression(torch.nn.Module):
         def __init__(self):
             super().__init__()
-            self.body = torch_models.tower(12)
+            self.body = torch_models.tower(24)
 
         def forward(self, x):
             return {"loss": self.body(x).square().mean()}
@@ -142,6 +149,24 @@ def test_dpo_trainer(tmp_path):
 
 
 @any_device
+@pytest.mark.parametrize("kind", ["SFT", "DPO"])
+def test_any_budget_that_trls_defaults_fit_in_is_accepted(kind, tmp_path):
+    """They turn checkpointing on."""
+    tokenizer, settings = trl_options()
+    del settings["gradient_checkpointing"]
+
+    def train(model):
+        data = texts("text") if kind == "SFT" else texts("prompt", "chosen", "rejected")
+        arguments = getattr(trl, f"{kind}Config")(tmp_path, **settings)
+        assert arguments.gradient_checkpointing
+        trainer = getattr(trl, f"{kind}Trainer")
+        trainer(model, args=arguments, train_dataset=data, processing_class=tokenizer).train()
+
+    config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj", "up_proj"])
+    check_trainer(peft.get_peft_model(torch_models.llama()[0], config), train, 1)
+
+
+@any_device
 def test_dpo_trainer_with_a_reference_model(tmp_path):
     """The trainer's second model is counted, though the limit was never told of it."""
     tokenizer, settings = trl_options()
@@ -155,7 +180,9 @@ def test_dpo_trainer_with_a_reference_model(tmp_path):
             policy, reference, args=arguments, train_dataset=pairs, processing_class=tokenizer
         ).train()
 
-    check_trainer(model, train, 0.75)
+    limit = check_trainer(model, train, TRL_SHARE)
+    weights = size_of(list(model.parameters()))
+    assert 4 * weights < limit.plan.resident_bytes < 5 * weights  # with AdamW's two
 
 
 def test_own_checkpointing_and_pinned_outputs_are_reported(capsys):
@@ -175,16 +202,6 @@ def test_own_checkpointing_and_pinned_outputs_are_reported(capsys):
     assert "logits beside its loss" in printed
     assert "key/value" not in printed
     assert was_recomputed(limit.plan)
-
-
-def test_quantised_weights_are_refused():
-    class Params4bit(torch.nn.Parameter):
-        """As bitsandbytes stores them."""
-
-    model = torch.nn.Linear(4, 4)
-    model.weight = Params4bit(torch.zeros(8, 1, dtype=torch.uint8), requires_grad=False)
-    with pytest.raises(remate.UnsupportedError, match=r"'weight' is a Params4bit.*quantised"):
-        limit_memory(model, "1GiB")
 
 
 class Classifier(lightning.LightningModule):

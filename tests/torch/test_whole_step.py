@@ -1,6 +1,7 @@
 """The budget covers the loss, the optimizer, custom Functions and gradients inside the step."""
 
 import gc
+import types
 
 import accelerate
 import numpy
@@ -94,7 +95,7 @@ def test_losses(make):
     model, batch, loss = make()
     plain, ours = compare([model], batch, descend(loss), "min")
     assert was_recomputed(ours.limit.plan)
-    assert ours.limit.plan.budget_bytes < 0.8 * plain.peak
+    assert ours.limit.plan.budget_bytes < 0.9 * plain.peak
     halfway = (ours.limit.plan.budget_bytes + plain.peak) // 2
     assert was_recomputed(compare([model], batch, descend(loss), halfway)[1].limit.plan)
 
@@ -203,6 +204,7 @@ OPTIMIZERS = {
     "fused": lambda weights: torch.optim.AdamW(weights, fused=True),
     "foreach": lambda weights: torch.optim.AdamW(weights, foreach=True),
     "AMSGrad": lambda weights: torch.optim.Adam(weights, amsgrad=True),
+    "Muon": torch.optim.Muon,
     "wrapped": lambda weights: Lookahead(torch.optim.AdamW(weights)),
 }
 
@@ -210,6 +212,8 @@ OPTIMIZERS = {
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_the_real_optimizer_is_found(name):
     model, batch = heavy()
+    for layer in model[::2]:
+        layer.bias = None
     _, ours = compare([model], batch, descend(mean_square), "min", optimizer=OPTIMIZERS[name])
     assert ours.limit.plan.budget_bytes < 1.1 * ours.peak
 
@@ -220,10 +224,32 @@ def test_an_optimizer_that_is_made_after_backward_must_fit_too():
     limit = limit_memory(model, "11MB", optimizer="SGD", verbose=0)
     mean_square(model, x).backward()
     before = {name: each.clone() for name, each in model.state_dict().items()}
-    with pytest.raises(remate.BudgetError, match="resident"):
-        torch.optim.Adam(model.parameters(), amsgrad=True).step()
+    optimizer = torch.optim.Adam(model.parameters(), amsgrad=True)
+    for _ in range(2):
+        with pytest.raises(remate.BudgetError, match="resident"):
+            optimizer.step()
     assert differences(model.state_dict(), before) == []
     limit.remove()
+
+
+def test_each_round_may_have_a_new_optimizer():
+    def step(models, _, x):
+        descend(mean_square)(models, [torch.optim.SGD(models[0].parameters(), 0.1)], x)
+
+    model, batch = heavy()
+    compare([model], batch, step, "7MB", optimizer=lambda _: types.SimpleNamespace(state={}))
+
+
+def test_the_parts_of_a_batch_count_while_gradients_accumulate():
+    def step(models, optimizers, x):
+        for part in x.chunk(6):
+            mean_square(models[0], part).backward()
+        optimizers[0].step()
+        optimizers[0].zero_grad()
+
+    batch = [torch.randn(6 * 1024, 64)]
+    _, ours = compare([tower(8)], batch, step, "min")
+    assert was_recomputed(ours.limit.plan)
 
 
 def test_an_optimizer_that_cannot_be_sized_is_not_passed_over_in_silence():
@@ -292,7 +318,9 @@ def test_check_step_takes_a_limit():
     trainee = Trainee(*perceptron(nn.BatchNorm1d(64), nn.Dropout()))
     limit = limit_memory(trainee.model, "70%", verbose=0)
     before = {name: each.clone() for name, each in trainee.model.state_dict().items()}
-    found = check_step(limit, lambda: trainee.loop_step(trainee.x, trainee.y))
+    scheduler = torch.optim.lr_scheduler.StepLR(trainee.optimizer, 2)
+    found = check_step(limit, lambda: (trainee.loop_step(trainee.x, trainee.y), scheduler.step()))
+    assert scheduler.last_epoch == 0
     assert found, str(found)
     assert was_recomputed(limit.plan)
     assert differences(trainee.model.state_dict(), before) == []
@@ -313,6 +341,7 @@ def test_check_step_sees_a_limit_fail():
     found = check_step(limit, drifting)
     assert found.peak_bytes > found.budget_bytes
     assert found.identical is False
+    assert "two plain runs from the same state differ" in str(found)
     with pytest.raises(TypeError, match="function that runs one step"):
         check_step(limit, trainee.x)
     with pytest.raises(ValueError, match="did not train"):

@@ -59,7 +59,12 @@ Census::Census(nb::handle model) {
     const bool is_compiled = !nb::object(module.attr("_compiled_call_impl"_name)).is_none();
     structure = mix(mix(structure, identity_of(module) + is_compiled), identity_of(module.type()));
     modes = mix(modes, is_true(module.attr("training"_name)));
-    for_each_value(module.attr("_parameters"_name), add_parameter);
+    const nb::object table = module.attr("_parameters"_name);
+    for_each_value(table, [&](nb::handle each) {
+      // `functional_call` puts other tensors there for a while, which count as inputs do.
+      if (!PyDict_Check(table.ptr()) || nb::isinstance(each, torch().parameter_type))
+        add_parameter(each);
+    });
     for_each_value(module.attr("_buffers"_name), [&](nb::handle buffer) {
       buffers.push_back(nb::borrow(buffer));
       structure = mix(structure, bytes_of(buffer));

@@ -297,9 +297,15 @@ void bind_recording(nb::class_<BoundTape>& bound) {
            [](BoundTape& self, nb::handle tensors) {
              return has_entry(self, tensors, [](const tape::Entry&) { return true; });
            })
-      .def("knows_storage",
-           [](BoundTape& self, nb::handle storage) {
-             return self.core->storages.find(storage.ptr()) != nullptr;
+      .def_prop_ro("level", [](const BoundTape& self) { return self.core->storages.level(); })
+      .def("leave",
+           [](BoundTape& self, nb::handle tensors) {
+             for (const auto& part : parts_of(tensors)) self.core->leave(part);
+           })
+      .def("counted_bytes",
+           [](BoundTape& self, nb::handle storage) -> Bytes {
+             const tape::EntryPtr entry = self.core->storages.find(storage.ptr());
+             return entry ? entry->counted_bytes() : 0;
            })
       .def("note_gradients", [](BoundTape& self, Bytes bytes) { self.core->note_gradients(bytes); })
       .def("note_peak",

@@ -19,14 +19,24 @@ _REMEDIES = {
 }
 
 
+def _is_usual(parameter: torch.Tensor) -> bool:
+    kinds = torch.Tensor, torch.nn.Parameter, torch.nn.UninitializedParameter
+    return type(private.local_part(parameter)) in kinds
+
+
 def check_parameters(model: torch.nn.Module) -> None:
     for name, parameter in model.named_parameters():
-        kind = type(private.local_part(parameter))
-        if kind not in (torch.Tensor, torch.nn.Parameter, torch.nn.UninitializedParameter):
+        own = private.local_part(parameter)
+        if private.has_own_dispatch(own) and not private.inner_tensors(own):
             raise UnsupportedError(
-                f"the parameter '{name}' is a {kind.__name__}, and Remate cannot see what the "
-                "kernels of a quantised or wrapped weight allocate: load the model unquantised"
+                f"the parameter '{name}' is a {type(own).__name__}, which does not say what tensors "
+                "hold its data: give that class a __tensor_flatten__, or load the model without it"
             )
+
+
+def quantised_weight(model: torch.nn.Module) -> str | None:
+    """The name of one that only the tape can follow."""
+    return next((name for name, each in model.named_parameters() if not _is_usual(each)), None)
 
 
 def check_context() -> None:
@@ -37,20 +47,12 @@ def check_context() -> None:
         )
 
 
-def _tensors_held_by(value: Any, depth: int = 4) -> Iterator[torch.Tensor]:
-    for leaf in private.tree_leaves(value):
-        if isinstance(leaf, torch.Tensor):
-            yield leaf
-        elif depth and hasattr(leaf, "__dict__"):
-            yield from _tensors_held_by(vars(leaf), depth - 1)
-
-
 def output_sizes(outputs: Any) -> dict[str, int]:
     """The bytes of those outputs of a Hugging Face model that training does not need."""
     if not isinstance(outputs, Mapping):
         return {}
     keys = [key for key in _REMEDIES if key != "logits" or outputs.get("loss") is not None]
-    return {key: distinct_bytes(_tensors_held_by(outputs.get(key))) for key in keys}
+    return {key: distinct_bytes(private.tensors_held_by(outputs.get(key))) for key in keys}
 
 
 def pinned_outputs(sizes: Mapping[str, int], plan: _core.Plan) -> Iterator[str]:

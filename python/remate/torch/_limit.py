@@ -19,6 +19,8 @@ from remate.torch._planning import make_planner
 from remate.torch._tape import module_hooks, scope
 from remate.torch._tape.engine import TapeEngine
 from remate.torch._tape.guard import Guard
+from remate.torch._tape.tally import Tally
+from remate.torch._trace import loss_watch
 from remate.torch._trace.region import NotOneGraphError
 from remate.torch._trace.traced_module import CompiledEngine
 
@@ -85,6 +87,7 @@ class _Enforcer:
         if torch.compiler.is_dynamo_compiling():
             return plain(*args, **kwargs)
         scope.unwind()
+        loss_watch.end_all()
         if not module_hooks.is_for_training():
             return (users or plain)(*args, **kwargs)
         if self._bypass and (bypass := self._bypass()):
@@ -95,7 +98,11 @@ class _Enforcer:
         try:
             if distributed.has_shards(model):
                 raise NotOneGraphError("FSDP gathers its weights as it runs")
-            self._compiled = self._compiled or CompiledEngine(self._loop)
+            if name := _advice.quantised_weight(model):
+                raise NotOneGraphError(f"the weight '{name}' is quantised")
+            self._compiled = self._compiled or CompiledEngine(
+                self._loop, functools.partial(Tally, self.engine)
+            )
             self._guard.is_off = True
             return self._compiled(plain, args, kwargs)
         except NotOneGraphError as error:
@@ -113,6 +120,7 @@ class _Enforcer:
     def remove(self) -> None:
         model = self._loop.model
         self._guard.remove()
+        loss_watch.end_all()
         call = modes.compiled_call(model)
         if isinstance(call, functools.partial) and call.func == self._call:
             modes.set_compiled_call(model, call.args[1])

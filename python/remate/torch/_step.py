@@ -94,7 +94,10 @@ class Step:
 
     def _train(self, call: tuple[Any, ...]) -> Any:
         before, note = self._steps_taken, None
-        if self._needs_one_graph or not distributed.is_wrapped(self._model):
+        if name := _advice.quantised_weight(self._model):
+            if self._needs_one_graph:
+                raise UnsupportedError(f"a trace cannot follow the quantised weight '{name}'")
+        elif self._needs_one_graph or not distributed.is_wrapped(self._model):
             try:
                 results = call_forward(self._intercepted, *call)
             except NotOneGraphError as error:

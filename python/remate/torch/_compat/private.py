@@ -38,6 +38,14 @@ def tensors_in(structure: Any) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(structure) if isinstance(leaf, torch.Tensor)]
 
 
+def tensors_held_by(value: Any, depth: int = 4) -> Iterator[torch.Tensor]:
+    for leaf in tree_leaves(value):
+        if isinstance(leaf, torch.Tensor):
+            yield leaf
+        elif depth and hasattr(leaf, "__dict__"):
+            yield from tensors_held_by(vars(leaf), depth - 1)
+
+
 def storage_id(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 

@@ -11,7 +11,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from remate import _core
-from remate._errors import UnsupportedError
+from remate._errors import BudgetError, UnsupportedError
 from remate.torch import _ops
 from remate.torch._compat import distributed, modes, private
 from remate.torch._layout import Layout
@@ -60,17 +60,16 @@ class Company:
 
 @dataclass(frozen=True)
 class CrossEntropy:
-    """What that loss takes on the outputs that get a gradient."""
+    """What that loss takes on a trace's outputs. Plans leave at least that much."""
 
     copy_bytes: int
     """It holds three such: the log-probabilities, their gradient and the output's gradient."""
     label_bytes: int
 
     @staticmethod
-    def on(tangents: Iterable[Layout], reserve: int | None) -> "CrossEntropy":
-        """Nothing, if the user has given a reserve instead."""
+    def on(tangents: Iterable[Layout]) -> "CrossEntropy":
         copy_bytes = label_bytes = 0
-        for layout in (each for each in tangents if each.shape and reserve is None):
+        for layout in (each for each in tangents if each.shape):
             count = math.prod(layout.shape)
             classes = layout.shape[1 if len(layout.shape) > 3 else -1]
             copy_bytes += count * max(4, layout.dtype.itemsize)  # autocast computes it in float32
@@ -143,7 +142,7 @@ class Loop:
         self.planner, self.reserve = planner, reserve
         self.latest: tuple[_core.Plan, _core.Graph] | None = None
         self.stepping, self.fetched = Stepping(optimizer), Fetched()
-        self._has_updated = False
+        self._has_updated = self.has_loose_gradients = False
         self._teachers: list[weakref.ref[torch.nn.Module]] = []
         self._pending: weakref.ref[AnyPass] | None = None
         self._living: list[weakref.ref[AnyPass]] = []
@@ -225,7 +224,7 @@ class Loop:
     def _weights(self, leaves: Sequence[torch.Tensor] = ()) -> list[torch.Tensor]:
         """The models' own, and all those of their optimizers."""
         parameters = distributed.stored_parameters(self.model)
-        self.stepping.seek([*parameters, *(e for e in leaves if isinstance(e, torch.nn.Parameter))])
+        self.stepping.seek([*parameters, *leaves])
         stepped = [each for own in self.stepping.living for each in optimizers.parameters_of(own)]
         distinct = {id(each): each for each in (*parameters, *stepped)}.values()
         return [each for each in distinct if not is_lazy(each)]
@@ -233,7 +232,9 @@ class Loop:
     def is_accumulating(self, gradient_bytes: int) -> bool:
         """Asked as each step opens. Only an optimizer shows when an update has been made."""
         has_updated, self._has_updated = self._has_updated, False
-        return gradient_bytes > 0 and not has_updated and bool(self.stepping.living)
+        has_gradients = gradient_bytes > 0 or self.has_loose_gradients
+        self.has_loose_gradients = False
+        return has_gradients and not has_updated and bool(self.stepping.living)
 
     def before_update(self, optimizer: Optimizer) -> None:
         """One that was made after the latest plan must fit too, or nothing is updated."""
@@ -253,17 +254,23 @@ class Loop:
             )
             if state or workspace:
                 graph = _core.enlarged(self.latest[1], state, {0: workspace})
-                plan = self.planner.find_plan(graph, devices.training_device(trainable), 0)
+                try:
+                    plan = self.planner.find_plan(graph, devices.training_device(trainable), 0)
+                except BudgetError:
+                    self.stepping.turn_away(optimizer, planned)
+                    raise
                 self.latest = plan, graph
 
     def surroundings(self, company: Company, leaves: Sequence[torch.Tensor]) -> Surroundings:
         """The plan itself counts the gradients of `leaves`, if the company keeps them."""
         parameters, weights = distributed.stored_parameters(self.model), self._weights(leaves)
         buffers = [each for each in self.model.buffers() if not is_lazy(each)]
-        trainable = [each for each in weights if each.requires_grad]
+        trainable = [each for each in weights if each.requires_grad and each.is_leaf]
         footprint = self.stepping.footprint(trainable)
         places = {each.device for each in weights}
         lent = [each for own in self.teachers for each in (*own.parameters(), *own.buffers())]
+        # A quantised weight has its scales as attributes.
+        lent += [e for own in (*weights, *lent) for e in private.tensors_held_by(vars(own), 2)]
         held = [*weights, *buffers, *(e for e in lent if e.device in places and not is_lazy(e))]
 
         # Another module's gradients come in the same backward, and FSDP makes those of its shards.
@@ -271,7 +278,9 @@ class Loop:
         unplanned = _bytes_of(each for each in trainable if id(each) not in own)
         sets = company.has_gradients + company.is_second
         whole = _bytes_of((*trainable, *leaves))
-        gradients_now = _bytes_of(each.grad for each in weights if each.grad is not None)
+        gradients_now = _bytes_of(
+            each.grad for each in weights if each.is_leaf and each.grad is not None
+        )
         return Surroundings(
             held=[*map(private.local_part, held)],
             set_aside={

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import random
 import weakref
 from collections import defaultdict
@@ -16,12 +17,14 @@ from remate import _core
 from remate._errors import UnsupportedError
 from remate.torch import _ops
 from remate.torch._compat import modes, private
+from remate.torch._measure import meter
 from remate.torch._memory import devices
 
 # Each parameter's update depends on that parameter alone.
 _SEPARABLE = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop)
 _CPU_BYTES_A_SECOND, _GPU_BYTES_A_SECOND = 3e10, 1e12
 _TICKS_A_CALL = 3
+_PRODUCTS = ("mm", "addmm", "bmm", "baddbmm")
 _STEPS, _STEPS_OF_A_WRAPPER = 2, 12  # Lookahead makes its copy of the weights after a few
 
 
@@ -92,7 +95,7 @@ def settings_of(optimizer: Optimizer) -> tuple[Any, ...]:
 def state_bytes_of(optimizer: Optimizer, parameters: Sequence[torch.Tensor]) -> int:
     """What these parameters have now."""
     tensors = private.tensors_in([optimizer.state.get(each) for each in parameters])
-    return sum(private.local_part(tensor).nbytes for tensor in tensors)
+    return sum(_ops.bytes_of(each) or each.nbytes for each in tensors)
 
 
 def whole_state_bytes(optimizer: Optimizer) -> int:
@@ -122,6 +125,10 @@ class Footprint:
         return _TICKS_A_CALL * tick * self.calls + self.touched_bytes / speed
 
 
+def _apart(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty_like(tensor, device="meta")
+
+
 class _Lifetimes(private.TorchDispatchMode):
     """Logs each storage from its making until Python lets go of it."""
 
@@ -130,6 +137,8 @@ class _Lifetimes(private.TorchDispatchMode):
         self._rounding = rounding
         self.events: list[tuple[int, int]] = []
         self.calls = self.touched_bytes = 0
+        self.kernels: dict[Any, tuple[int, Any]] = {}
+        """The largest call of each op that may have a workspace."""
         self._addresses: dict[weakref.ref[torch.UntypedStorage], int] = {}
         self._dead: list[weakref.ref[torch.UntypedStorage]] = []
 
@@ -142,6 +151,14 @@ class _Lifetimes(private.TorchDispatchMode):
             return 1.0
         if _ops.is_collective(op):
             raise UnsupportedError("it communicates with other ranks")
+        if any(map(private.has_own_dispatch, private.tensors_in((args, kwargs)))):
+            return NotImplemented  # a subclass makes its own calls, which come here in turn
+        is_foreign = not _ops.is_aten(op) and op.namespace not in ("prim", "profiler")
+        if is_foreign or _ops.kind_of(op) in _PRODUCTS:
+            size = sum(each.nbytes for each in private.tensors_in((args, kwargs)))
+            if size > self.kernels.get(op, (0,))[0]:
+                layouts = private.tree_map_only(torch.Tensor, _apart, (args, kwargs or {}))
+                self.kernels[op] = size, layouts
         result = op(*args, **(kwargs or {}))
         self.log_deaths()
         self.calls += 1
@@ -175,7 +192,7 @@ def _shadow(optimizer: Optimizer, twins: dict[int, Any]) -> Optimizer:
         changes: dict[str, Any] = {key: False for key in ("fused", "capturable") if key in group}
         if "foreach" in group and group["foreach"] is None:
             changes["foreach"] = not group.get("fused") and private.defaults_to_foreach(own)
-        if isinstance(group.get("lr"), torch.Tensor):
+        if isinstance(group.get("lr"), torch.Tensor) and _is_stock(optimizer):
             changes["lr"] = float(group["lr"])
         groups.append({**group, **changes, "params": [twins[id(each)] for each in own]})
 
@@ -193,24 +210,46 @@ def _shadow(optimizer: Optimizer, twins: dict[int, Any]) -> Optimizer:
     return shadow
 
 
+def _is_stock(optimizer: Optimizer) -> bool:
+    return type(optimizer).__module__.startswith("torch.optim.")
+
+
 def _is_fused(optimizer: Optimizer) -> bool:
-    is_stock = type(optimizer).__module__.startswith("torch.optim.")
-    return is_stock and all(group.get("fused") for group in optimizer.param_groups)
+    return _is_stock(optimizer) and all(group.get("fused") for group in optimizer.param_groups)
+
+
+def _workspace_of(op: Any, arguments: Any, device: torch.device) -> int:
+    """A kernel shows its temporaries only on real tensors."""
+    args, kwargs = private.tree_map_only(
+        torch.Tensor, lambda each: torch.zeros_like(each, device=device), arguments
+    )
+    run = functools.partial(meter.run_alone, device, functools.partial(op, *args, **kwargs))
+    result, _, peak = meter.where_readable(device, run)
+    return max(0, peak - sum(each.nbytes for each in private.tensors_in(result)))
 
 
 def footprint(optimizer: Optimizer, parameters: Sequence[torch.Tensor]) -> Footprint:
     """What a step on these parameters holds, found by taking a few without any data."""
     if not parameters:
         return Footprint()
-    lifetimes, drawn = _Lifetimes(devices.rounding(parameters[0].device)), random.getstate()
+    device = parameters[0].device
+    lifetimes, drawn = _Lifetimes(devices.rounding(device)), random.getstate()
     try:
         # `suspended` also takes this mode off again.
-        with modes.suspended(), torch.random.fork_rng([]), torch.inference_mode(False):
+        with (
+            modes.suspended(),
+            modes.compiles_nothing(must=True),
+            torch.random.fork_rng([]),
+            torch.inference_mode(False),
+        ):
             shadow = _shadow(optimizer, {id(each): _twin(each) for each in parameters})
             modes.DISPATCH_MODES.push(lifetimes)
             for _ in range(_STEPS_OF_A_WRAPPER if inside(optimizer) else _STEPS):
                 lifetimes.calls = lifetimes.touched_bytes = 0
                 private.bare_step(optimizer)(shadow)
+            modes.DISPATCH_MODES.pop()
+            calls = lifetimes.kernels.items()
+            hidden = max((_workspace_of(op, given, device) for op, (_, given) in calls), default=0)
     except Exception as error:
         raise UnsupportedError(
             f"Remate cannot size a step of {type(optimizer).__name__} ({error}). With "
@@ -224,7 +263,7 @@ def footprint(optimizer: Optimizer, parameters: Sequence[torch.Tensor]) -> Footp
         copied = max((each.nbytes for each in parameters if not each.is_contiguous()), default=0)
         touched = usage.kept_bytes + 2 * sum(each.nbytes for each in parameters)
         return Footprint(usage.kept_bytes, copied, len(parameters), touched)
-    workspace = usage.peak_bytes - usage.kept_bytes
+    workspace = usage.peak_bytes - usage.kept_bytes + hidden
     return Footprint(usage.kept_bytes, workspace, lifetimes.calls, lifetimes.touched_bytes)
 
 

@@ -2,13 +2,15 @@
 
 import contextlib
 import copy
+import gc
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from remate.torch._compat import private
 from remate.torch._memory import optimizers
@@ -46,7 +48,13 @@ def _tables(model: torch.nn.Module, *stepping: Optimizer) -> list[dict[Any, Any]
     for optimizer in stepping:
         state = optimizer.state
         tables += [vars(optimizer), state, *state.values(), *optimizer.param_groups]
-    return tables
+    return tables + [vars(each) for each in _schedulers_of(stepping)]
+
+
+def _schedulers_of(stepping: Sequence[Optimizer]) -> list[LRScheduler]:
+    """An optimizer does not know its schedulers."""
+    found = (each for each in gc.get_objects() if issubclass(type(each), LRScheduler))
+    return [e for e in found if optimizers.unwrapped(vars(e).get("optimizer")) in stepping]
 
 
 @contextlib.contextmanager

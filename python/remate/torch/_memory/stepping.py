@@ -47,6 +47,7 @@ class Stepping:
         self._known: list[weakref.ref[Optimizer]] = []
         self._met: list[weakref.ref[Optimizer]] = []
         """Those that were seen to step, on any weights."""
+        self._has_found = False
         self._sought: set[int] = set()
         self._footprints: dict[Any, Footprint] = {}
         self.planned = Footprint()
@@ -71,13 +72,22 @@ class Stepping:
             self._add([optimizer])
         return is_ours
 
+    def turn_away(self, optimizer: Optimizer, planned: Footprint) -> None:
+        """Its step was refused, and will be again."""
+        self._met = [each for each in self._met if each() is not optimizer]
+        self.planned = planned
+
     def _add(self, found: Iterable[Optimizer]) -> None:
         known = [each for reference in self._known if (each := reference()) is not None]
         self._known = [*map(weakref.ref, dict.fromkeys([*known, *found]))]
 
     def seek(self, weights: Iterable[torch.Tensor]) -> None:
         """It searches once for each weight that learns and has no known optimizer."""
-        wanted = {id(each) for each in weights if each.requires_grad} - self._sought
+        if any(each() is None for each in self._known):  # it may have a successor
+            self._sought.clear()
+            self._add([])
+        learning = (each for each in weights if isinstance(each, torch.nn.Parameter))
+        wanted = {id(each) for each in learning if each.requires_grad} - self._sought
         wanted = wanted.difference(*map(_ids, self.living))
         if not wanted:
             return
@@ -106,9 +116,10 @@ class Stepping:
             except UnsupportedError as error:
                 if optimizer is self._given:
                     raise
+                reason = str(error.__cause__).partition("\n")[0]
                 warnings.warn(
                     f"Remate could not measure a step of {type(optimizer).__name__} "
-                    f"({error.__cause__}), and plans for {self._name}. If it holds more, add the "
+                    f"({reason}), and plans for {self._name}. If it holds more, add the "
                     "rest to reserve=",
                     RuntimeWarning,
                     stacklevel=1,
@@ -122,7 +133,10 @@ class Stepping:
     def footprint(self, weights: Sequence[torch.Tensor]) -> Footprint:
         """Of all their steps, on those weights that learn."""
         living = self.living
-        self.planned = Footprint() if living else self._stand_in(weights)
+        if not living:  # one that is made for each step is likely to be like the last
+            self.planned = self.planned if self._has_found else self._stand_in(weights)
+            return self.planned
+        self.planned, self._has_found = Footprint(), True
 
         def own_weights(optimizer: Optimizer, taken: set[int]) -> list[torch.Tensor]:
             own = set(_ids(optimizer)) - taken

@@ -1,6 +1,5 @@
 """A stack of things to undo, which survives Ctrl-C."""
 
-import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -15,10 +14,10 @@ class Cleanup:
     def callback(self, function: Callable[..., Any], *args: Any) -> None:
         self._steps.append(functools.partial(function, *args))
 
-    def enter_context(self, manager: contextlib.AbstractContextManager[Any]) -> None:
+    def enter_context(self, manager: Any) -> Any:
         self.callback(manager.__exit__, None, None, None)
         try:
-            manager.__enter__()
+            return manager.__enter__()
         except BaseException:
             self._steps.pop()
             raise

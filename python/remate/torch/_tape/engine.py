@@ -14,7 +14,7 @@ from remate.torch._compat import modes, private
 from remate.torch._memory import devices
 from remate.torch._memory.loop import Loop
 from remate.torch._planning import distinct_bytes
-from remate.torch._tape import planning
+from remate.torch._tape import planning, teachers
 from remate.torch._tape.backward import Walk
 from remate.torch._tape.costs import Costs
 from remate.torch._tape.replay import FirstReplay, Replay
@@ -22,7 +22,6 @@ from remate.torch._tape.request import Request
 from remate.torch._tape.survey import Standing, Survey
 from remate.torch._tape.tally import Tally
 from remate.torch._tape.tape import Pass, Tape
-from remate.torch._tape.teachers import Teachers
 
 _COPIES_IN_A_TRIAL, _MOST_PEAKS = 8, 256
 
@@ -46,7 +45,7 @@ class TapeEngine:
         """`on_change` follows a change to the model, and `on_backward` the choice of a plan."""
         self.loop, self._on_change, self._on_backward = loop, on_change, on_backward
         self.experience, self._costs = _core.Experience(), Costs()
-        self.teachers = Teachers()
+        self.teachers = teachers.Teachers()
         self._peaks: dict[Any, int] = {}
         self.must_record = False
         """The model does something that only the recorder's modes can handle."""
@@ -131,12 +130,6 @@ class TapeEngine:
         tape.count_residents(census, standing.other_weights, tape.is_sharded)
         return standing
 
-    def add_teacher(self, tape: Tape, module: torch.nn.Module) -> None:
-        """It is about to run during the step."""
-        if module not in self.loop.teachers and weakref.ref(module) not in self.survey.modules:
-            self.loop.add_teacher(module)
-            self._count_residents(tape, self._census())
-
     def peak_of(self, tape: Tape, function: Callable[..., Any], args: Any, kwargs: Any) -> int:
         """Of a call that has no effects and cannot be recorded, from a trial run of it."""
         tensors = private.tensors_in((args, kwargs))
@@ -172,16 +165,15 @@ class TapeEngine:
         """Stands for all that a plan depends on besides the step's calls."""
         leaves = (each() for each in self._other_leaves)
         others = [*standing.other_weights, *(each for each in leaves if each is not None)]
-        batches = self.loop.fetched, tape.count_earlier_steps()
+        batches = self.loop.fetched, tape.count_earlier_steps(), self.teachers.peak_bytes
         resident = standing.sizes, standing.step_workspace, batches
         gradients = census.gradients, planning.gradient_bytes(others)
         return hash((resident, gradients, request.signature(tape.first_node)))
 
     def plan_backward(self, tape: Tape, request: Request, others: Iterable[Tape]) -> Replay | None:
         """None if there is nothing to plan. A refusal puts buffers and random state back."""
-        census, peak = self._census(), self.teachers.settle(self, tape)
+        census, side_calls = self._census(), self.teachers.take(self, tape)
         if tape.is_recording:
-            tape.note_peak(max(peak, self.loop.fetched.refill_bytes))
             standing = self._count_residents(tape, census)
         else:
             standing = self.survey.standing(self.loop)
@@ -195,6 +187,7 @@ class TapeEngine:
             if replay is None and (walk := Walk(tape, request, others)).passes:
                 is_usual &= all(each.step == tape.step for each in walk.passes)
                 passes = [each for each in tape.passes if each in passes or each in walk.passes]
+                teachers.adopt(side_calls, tape, walk.passes)
                 replay = self._plan_walk(walk, passes, census, is_usual)
         if replay is not None:
             self._adopt(replay.plan)
@@ -212,6 +205,7 @@ class TapeEngine:
             raise UnsupportedError(request.refusal)
         self._count_residents(tape, census)
         tape.start_recording()
+        tape.note_peak(max(self.teachers.peak_bytes, self.loop.fetched.refill_bytes))
         tape.close(0)
         step = planning.describe(self.loop, walk, passes, self._costs)
         if step is None:

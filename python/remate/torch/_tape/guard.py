@@ -40,7 +40,11 @@ class Guard:
             handle = earlier.get(id(parameter))
             if handle is not None and private.has_hook(parameter, handle):
                 self._handles[id(parameter)] = earlier.pop(id(parameter))
-            elif parameter.requires_grad and not torch.nn.parameter.is_lazy(parameter):
+            elif (
+                parameter.requires_grad
+                and parameter.is_leaf
+                and not torch.nn.parameter.is_lazy(parameter)
+            ):
                 check = functools.partial(self._check, id(parameter))
                 self._handles[id(parameter)] = private.add_own_hook(parameter, check)
         for handle in earlier.values():

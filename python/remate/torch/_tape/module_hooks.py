@@ -18,7 +18,7 @@ from remate._errors import UnsupportedError
 from remate.torch._compat import distributed, modes, private
 from remate.torch._tape import native, scope, survey
 from remate.torch._tape.engine import TapeEngine
-from remate.torch._trace import dynamo
+from remate.torch._trace import dynamo, loss_watch
 
 
 class Limited(Protocol):
@@ -102,7 +102,7 @@ def _enter(module: nn.Module, args: Any) -> None:
         recorder = scope.open_tape(call, limited.engine, inputs)
         recorder.enter(module, True)
         _enter_layer(recorder, module, call)
-    else:
+    elif not scope.is_in_graphless_call():
         scope.tidy()
         _update_hooks()
         _enter_wrapper(module, frame)
@@ -126,6 +126,7 @@ def _engines() -> list[TapeEngine]:
 
 def _before_update(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     if not torch.compiler.is_dynamo_compiling():
+        loss_watch.end_all()
         for engine in _engines():
             if engine.loop.is_alive:
                 engine.loop.before_update(optimizer)
@@ -180,7 +181,7 @@ def _enter_wrapper(module: nn.Module, frame: types.FrameType) -> None:
 
 def _enter_graphless(module: nn.Module, args: Any, frame: types.FrameType) -> None:
     """It may be a teacher of a model that is training."""
-    if scope.is_in_graphless_call() or dynamo.state.is_running or modes.is_in_backward():
+    if dynamo.state.is_running or modes.is_in_backward():
         return
     engines = [each for each in _engines() if any(own.training for own in each.loop.members)]
     if not engines or modes.is_being_traced() or private.is_transformed():
@@ -190,11 +191,8 @@ def _enter_graphless(module: nn.Module, args: Any, frame: types.FrameType) -> No
     call, inputs = scope.push_call(module, frame), (args, modes.keywords_in(frame))
     call.listeners = []
     for engine in engines:
-        if tape := scope.open_tape_of(engine):
-            with modes.suspended():
-                engine.add_teacher(tape, module)
-        elif engine.loop.is_group or weakref.ref(module) not in engine.survey.modules:
-            call.listeners.append(engine.teachers.begin(engine, module, inputs, call.undo).touch)
+        tape = scope.open_tape_of(engine)
+        call.listeners.append(engine.teachers.begin(engine, tape, module, inputs, call.undo).touch)
 
 
 def record_call(engine: TapeEngine, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:

@@ -71,8 +71,8 @@ class OpFacts:
     def __init__(self, op: Any) -> None:
         rule, tags = _ops.rule_of(op), getattr(op, "tags", ())
         self.kind, self.function = _ops.kind_of(op), private.bare_function(op)
-        self.is_trusted = _ops.is_aten(op)
-        self.is_filler = self.is_trusted and self.kind in _ops.FILLERS
+        self.is_trusted = hasattr(op, "overloadpacket") and _core.is_pure_library(op.namespace)
+        self.is_filler = _ops.is_aten(op) and self.kind in _ops.FILLERS
         self.filler = _ops.FILLERS.get(self.kind)
         self.only_allocates, self.decides, self.picks = (
             rule.only_allocates,

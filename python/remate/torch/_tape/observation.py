@@ -52,6 +52,12 @@ class Observer:
 
         return [guess.node.register_prehook(self._start), guess.node.register_hook(finish)]
 
+    def close(self) -> None:
+        """A node may have raised."""
+        tally, self._tally = self._tally, None
+        if tally is not None:
+            tally.stop()
+
     def _start(self, _: Any) -> None:
         """Autograd puts the thread's modes back after each node, even one that raises."""
         self._tally = Tally(self._engine, self._device)

@@ -37,8 +37,11 @@ class Replay:
                 hook = functools.partial(self._tape.reach, stage)
                 self._handles.append(nodes[number].register_prehook(hook))
 
-    def confirm(self) -> None:
-        """Once backward has returned."""
+    def confirm(self, result: Any) -> None:
+        """Once backward has returned. The gradients that `grad` returns are the caller's to hold."""
+        if gradients := private.tensors_in(result):
+            self._tape.leave(gradients)
+            self._tape.engine.loop.has_loose_gradients = True
 
     def end(self) -> None:
         """It lets go of everything, since a traceback may keep this object."""
@@ -71,7 +74,13 @@ class FirstReplay(Replay):
         self._observer = Observer(self._tape, self._costs, self._guesses)
         self._handles += self._observer.handles
 
-    def confirm(self) -> None:
+    def end(self) -> None:
+        if observer := vars(self).get("_observer"):
+            observer.close()
+        super().end()
+
+    def confirm(self, result: Any) -> None:
+        super().confirm(result)
         graph = _core.enlarged(_core.graph_of(self.plan), 0, self._observer.workspaces)
         try:
             plan = self._find_plan(graph, orders=[self.plan.steps])

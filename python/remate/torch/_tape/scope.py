@@ -412,7 +412,7 @@ def _backward(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             result = func(*args, **kwargs)
         with modes.suspended():
             for replay in replays:
-                replay.confirm()
+                replay.confirm(result)
         return result
     except KeyboardInterrupt:
         for tape in tapes:

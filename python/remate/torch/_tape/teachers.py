@@ -1,6 +1,6 @@
-"""Counts the modules that serve a step without leaving a graph: teachers and reference models.
+"""Counts the calls that serve a step without leaving a graph, such as a teacher's.
 
-One serves the step if it runs during it, or if the step reads one of its inputs or outputs.
+They run as they would without Remate, and the allocator's meter reads them once for each size.
 """
 
 from __future__ import annotations
@@ -15,23 +15,27 @@ import torch
 from remate._batches import batch_size_of
 from remate.torch import _ops
 from remate.torch._compat import modes, private
+from remate.torch._measure import meter
 from remate.torch._tape.cleanup import Cleanup
-from remate.torch._tape.tally import Tally
-from remate.torch._tape.tape import Tape
+from remate.torch._tape.tape import Pass, Tape
 
 if TYPE_CHECKING:
     from remate.torch._tape.engine import TapeEngine
 
-_MOST_TALLIES = 4  # between two backwards, since generation has new sizes in every call
+_MOST_READINGS = 4  # between two backwards, since generation has new sizes in every call
 _MOST_SIZES = 32
+_ALL_THE_ROOM = 2**60
 
 
 @dataclass
-class Prelude:
-    """A call from before the step."""
-
+class SideCall:
     module: weakref.ref[torch.nn.Module]
+    inputs: list[tuple[weakref.ref[torch.UntypedStorage], int, int]]
+    """Each one's storage, with the start and the count of its bytes there."""
     batch_size: int | None
+    looks_like_teacher: bool
+    """Evaluation is of a module that learns, and that is not training just now."""
+    during: weakref.ref[Pass] | None
     storages: list[weakref.ref[torch.UntypedStorage]] = field(default_factory=list)
     peak_bytes: int = 0
 
@@ -40,66 +44,121 @@ class Prelude:
             parts = [part for each in private.tensors_in(values) for part in _ops.dense_parts(each)]
             self.storages += [weakref.ref(each.untyped_storage()) for each in parts]
 
+    def unread_inputs(self, tape: Tape) -> list[torch.Tensor]:
+        """As bytes, those that are still there and that the step has not counted whole."""
+        found = []
+        for reference, start, size in self.inputs:
+            if (storage := reference()) is not None and tape.counted_bytes(storage) < size:
+                stand_in = torch.empty(0, dtype=torch.uint8, device=storage.device)
+                found.append(stand_in.set_(storage, start, (size,)))
+        return found
+
+    def shares_with(self, tape: Tape) -> bool:
+        """Whether the step has read one of its inputs or outputs."""
+        storages = (each() for each in self.storages)
+        return any(each is not None and tape.counted_bytes(each) for each in storages)
+
 
 class Teachers:
     def __init__(self) -> None:
-        self._preludes: dict[int, Prelude] = {}
+        self.peak_bytes = 0
+        """The most that a call before a step has taken for it."""
+        self._calls: dict[int, SideCall] = {}
         self._peaks: dict[int, list[tuple[list[int], int]]] = {}
-        self._tallies = 0
+        self._readings = 0
 
     def begin(
-        self, engine: TapeEngine, module: torch.nn.Module, inputs: Any, undo: Cleanup
-    ) -> Prelude:
-        """Only a module that is known to serve the steps is measured."""
-        with modes.without_function_modes():
+        self,
+        engine: TapeEngine,
+        tape: Tape | None,
+        module: torch.nn.Module,
+        inputs: Any,
+        undo: Cleanup,
+    ) -> SideCall:
+        """`tape` is that of the step that is open."""
+        with modes.suspended():
             tensors = private.tensors_in(inputs)
             shapes = [each.shape for each in tensors if not each.is_nested]
-            prelude = Prelude(weakref.ref(module), batch_size_of(shapes))
-            prelude.touch(tensors)
-            self._preludes = {key: each for key, each in self._preludes.items() if each.module()}
-            self._preludes[id(module)] = prelude
-            if _is_known(engine, module):
-                self._measure(engine, prelude, tensors, [n for own in shapes for n in own], undo)
-        return prelude
+            call = SideCall(
+                weakref.ref(module),
+                [_place_of(each) for each in tensors if _ops.is_plain(each)],
+                batch_size_of(shapes),
+                module.training or not any(each.requires_grad for each in module.parameters()),
+                tape and weakref.ref(tape.pending[-1]),
+            )
+            call.touch(tensors)
+            self._calls = {key: each for key, each in self._calls.items() if each.module()}
+            self._calls[id(module)] = call
+            if tape is not None or _is_known(engine, module):
+                sizes = [size for shape in shapes for size in shape]
+                self._measure(call, sizes, engine.survey.device_for(tensors), tape, undo)
+        return call
 
     def _measure(
         self,
-        engine: TapeEngine,
-        prelude: Prelude,
-        tensors: list[torch.Tensor],
+        call: SideCall,
         sizes: list[int],
+        device: torch.device,
+        tape: Tape | None,
         undo: Cleanup,
     ) -> None:
-        known = self._peaks.setdefault(id(prelude.module()), [])
+        known = self._peaks.setdefault(id(call.module()), [])
         bounds = [peak for limits, peak in known if _is_within(sizes, limits)]
-        prelude.peak_bytes = min(bounds, default=0)
-        if bounds or self._tallies == _MOST_TALLIES:
+        reader = meter.meter_for(device)
+        if bounds or self._readings == _MOST_READINGS or not reader.can_read_here:
+            call.peak_bytes = min(bounds, default=0)
+            if tape is not None:
+                tape.engine.recorder(tape, "loss").allow(call.peak_bytes)
             return
-        self._tallies += 1
-        tally = Tally(engine, engine.survey.device_for(tensors))
+        self._readings += 1
+        if tape is not None:
+            tape.make_room(_ALL_THE_ROOM)
+        level = tape.level if tape is not None else 0
 
-        def stop() -> None:
-            tally.stop()
-            prelude.peak_bytes = tally.peak_bytes
-            known[:] = [*known[-_MOST_SIZES:], (sizes, tally.peak_bytes)]
+        def finish() -> None:
+            call.peak_bytes = reading.peak_bytes
+            known[:] = [*known[-_MOST_SIZES:], (sizes, reading.peak_bytes)]
+            if tape is not None and not tape.is_abandoned:
+                with modes.suspended():
+                    tape.engine.recorder(tape, "loss").allow(call.peak_bytes + level - tape.level)
 
-        undo.callback(stop)
-        tally.start()
+        undo.callback(finish)
+        reading = undo.enter_context(reader.read())
 
-    def settle(self, engine: TapeEngine, tape: Tape) -> int:
-        """At backward. Returns the most that a call for this step has taken."""
-        preludes, self._preludes, self._tallies = self._preludes, {}, 0
-        peak = 0
-        for prelude in preludes.values():
-            if (module := prelude.module()) is None:
+    def take(self, engine: TapeEngine, tape: Tape) -> list[SideCall]:
+        """At backward. Returns the calls that may have served this step."""
+        if not tape.passes:
+            return []
+        calls, self._calls, self._readings = self._calls, {}, 0
+        found = []
+        for call in calls.values():
+            if (module := call.module()) is None:
                 continue
-            storages = (storage for each in prelude.storages if (storage := each()) is not None)
-            is_alike = prelude.batch_size == batch_size_of(tape.batch_shapes)
-            if any(map(tape.knows_storage, storages)) or (is_alike and _is_known(engine, module)):
-                if weakref.ref(module) not in engine.survey.modules:
-                    engine.loop.add_teacher(module)
-                peak = max(peak, prelude.peak_bytes)
-        return peak
+            is_alike = call.batch_size == batch_size_of(tape.batch_shapes)
+            is_likely = is_alike and call.looks_like_teacher and _is_known(engine, module)
+            if call.during is not None or is_likely or call.shares_with(tape):
+                found.append(call)
+        for call in found:
+            if call.during is None:
+                self.peak_bytes = max(self.peak_bytes, call.peak_bytes)
+            tape.meet(call.unread_inputs(tape), tape.passes[-1])
+        return found
+
+
+def adopt(calls: Sequence[SideCall], tape: Tape, passes: Sequence[Pass]) -> None:
+    """Their weights count from now on. A pass without a backward, as in validation, has none."""
+    engine = tape.engine
+    for call in calls:
+        module = call.module()
+        if module is None or (call.during is not None and call.during() not in passes):
+            continue
+        if not _is_known(engine, module) and not tape.knows([*module.parameters()]):
+            engine.loop.add_teacher(module)
+
+
+def _place_of(tensor: torch.Tensor) -> tuple[weakref.ref[torch.UntypedStorage], int, int]:
+    storage, start = tensor.untyped_storage(), int(tensor.storage_offset()) * tensor.itemsize
+    return weakref.ref(storage), start, min(tensor.nbytes, storage.nbytes() - start)
 
 
 def _is_known(engine: TapeEngine, module: torch.nn.Module) -> bool:

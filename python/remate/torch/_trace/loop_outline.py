@@ -9,6 +9,7 @@ from remate._probing import Probe
 from remate.torch._layout import Layout
 from remate.torch._memory.loop import FEW_OUTPUTS, Company, CrossEntropy, Loop
 from remate.torch._planning import Outline, distinct_bytes
+from remate.torch._trace.loss_watch import LossCost
 from remate.torch._trace.nodes import Node, Trace, untyped_value
 from remate.torch._trace.tracing import Tangents
 
@@ -61,14 +62,20 @@ def drop_previous_outputs(outline: Outline) -> None:
 
 
 def outline_turn(
-    loop: Loop, trace: Trace, inputs: Sequence[torch.Tensor], order: Sequence[int], company: Company
+    loop: Loop,
+    trace: Trace,
+    inputs: Sequence[torch.Tensor],
+    order: Sequence[int],
+    company: Company,
+    measured: LossCost | None,
 ) -> tuple[Outline, int]:
     """The outline, and the bytes of the optimizer state and gradients that exist already."""
     around = loop.surroundings(
         company, [inputs[at] for at in trace.gradients if inputs[at].is_leaf]
     )
     tangents = list(trace.tangents.values())
-    loss = CrossEntropy.on((value.layout for value in tangents), loop.reserve)
+    loss = CrossEntropy.on(value.layout for value in tangents)
+    measured = measured or LossCost()
     written, advanced = (sum(inputs[at].nbytes for at in each) for each in written_inputs(trace))
 
     # A loop's variables still hold the previous turn's outputs, loss and batch during forward.
@@ -82,7 +89,7 @@ def outline_turn(
     caller.yields = True
     tangent_bytes = sum(value.bytes for value in tangents)
     start.probe = handover.probe = Probe(0)
-    caller.probe = Probe(0, max(0, 3 * loss.copy_bytes - tangent_bytes))
+    caller.probe = Probe(0, max(0, max(measured.peak_bytes, 3 * loss.copy_bytes) - tangent_bytes))
     # It is never reached: the user's optimizer runs once backward has ended.
     step = Node("optimizer step", None, effect=Effect.OUTSIDE, phase=Phase.UPDATE)
     step.probe = Probe(0, max(around.step_workspace, loop.fetched.refill_bytes))
@@ -102,7 +109,7 @@ def outline_turn(
             "earlier passes": company.passes * (batch_bytes + 2 * output_bytes + written),
             "the first run's outputs": company.is_replay * output_bytes,
             "batches fetched ahead": loop.fetched.bytes(batch_bytes),
-            "labels": loss.label_bytes,
+            "labels": max(loss.label_bytes, measured.input_bytes - output_bytes),
             "buffers for a replay": 2 * written + advanced,
         },
     )

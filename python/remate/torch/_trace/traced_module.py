@@ -10,8 +10,10 @@ import torch
 
 from remate import _core
 from remate.torch._compat import private
+from remate.torch._memory import devices
 from remate.torch._memory.loop import Company, Loop
 from remate.torch._planning import build, tensor_names
+from remate.torch._tape.tally import Tally
 from remate.torch._trace import dynamo
 from remate.torch._trace.autograd_bridge import Pass, Variant, run_forward
 from remate.torch._trace.codegen import generator_of
@@ -21,6 +23,7 @@ from remate.torch._trace.loop_outline import (
     outline_turn,
     written_inputs,
 )
+from remate.torch._trace.loss_watch import LossCost, LossWatch
 from remate.torch._trace.region import Region
 from remate.torch._trace.tracing import Tangents, trace_region
 
@@ -31,12 +34,15 @@ class _RegionPlans:
     """As the latest backward had them."""
     order: list[int] | None = None
     """Fixed by the first plan, so that any other can serve a pass that is under way."""
+    loss: LossCost | None = None
+    watch: LossWatch | None = None
     variants: dict[tuple[Any, ...], Variant] = field(default_factory=dict)
 
 
 class CompiledEngine:
-    def __init__(self, loop: Loop) -> None:
-        self._loop = loop
+    def __init__(self, loop: Loop, new_tally: Callable[[torch.device], Tally]) -> None:
+        self._loop, self._new_tally = loop, new_tally
+        self._unmeasured: tuple[_RegionPlans, Pass, torch.device] | None = None
         self._intercepted = dynamo.Intercepted(self._run)
         self._plans: weakref.WeakKeyDictionary[Region, _RegionPlans] = weakref.WeakKeyDictionary()
         self._passes = 0
@@ -46,11 +52,20 @@ class CompiledEngine:
         """Raises NotOneGraphError before the function has had any effect."""
         before = self._passes
         outputs = self._intercepted(function, args, kwargs)
+        self._watch_loss()
         if self._passes == before and any(
             tensor.grad_fn is not None for tensor in private.tensors_in(outputs)
         ):
             raise dynamo.never_ran()
         return outputs
+
+    def _watch_loss(self) -> None:
+        """A loss that has not been seen gets all the room, so backward runs forward again."""
+        unmeasured, self._unmeasured = self._unmeasured, None
+        if unmeasured is not None:
+            plans, owner, device = unmeasured
+            owner.evict()
+            plans.watch = LossWatch(self._new_tally(device))
 
     def _run(self, region: Region, inputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         self._passes += 1
@@ -65,6 +80,9 @@ class CompiledEngine:
         if not any(storage() is not None for storage in self._previous_outputs):
             self._loop.latest = variant.lean
         outputs = run_forward(owner, inputs)
+        # A model that returns a number has its loss inside.
+        if plans.loss is None and any(layout.shape for layout in variant.tangents.values()):
+            self._unmeasured = plans, owner, devices.training_device(inputs)
         arrays = (output for output in outputs if output.dim())
         self._previous_outputs = [weakref.ref(output.untyped_storage()) for output in arrays]
         return outputs
@@ -72,7 +90,9 @@ class CompiledEngine:
     def _prepare_replay(
         self, region: Region, owner: Pass, inputs: Sequence[torch.Tensor], tangents: Tangents
     ) -> Variant:
-        self._plans[region].tangents = tangents
+        plans = self._plans[region]
+        plans.tangents, watch, plans.watch = tangents, plans.watch, None
+        plans.loss = (watch and watch.stop()) or plans.loss
         return self._variant(region, inputs, tangents, self._loop.resume_pass(owner, inputs))
 
     def _variant(
@@ -86,7 +106,7 @@ class CompiledEngine:
         settings = self._loop.settings()
 
         def key(layouts: Tangents | None) -> tuple[Any, ...]:
-            return layouts and tuple(layouts.items()), company, settings
+            return layouts and tuple(layouts.items()), company, settings, plans.loss
 
         variant = plans.variants.get(key(tangents))
         if variant is None:
@@ -111,7 +131,9 @@ class CompiledEngine:
         )
         loop.planner.prober.measure(trace, inputs)
         order = self._plans[region].order or list(dict.fromkeys([*trace.gradients, *wanted]))
-        outline, owned_bytes = outline_turn(loop, trace, inputs, order, company)
+        outline, owned_bytes = outline_turn(
+            loop, trace, inputs, order, company, self._plans[region].loss
+        )
         planned = loop.planner.plan(outline, loop.model, owned_bytes)
 
         lean = planned.plan, planned.graph
