@@ -129,8 +129,16 @@ BatchLimit safe_largest_batch(const BatchScaling& scaling, Bytes budget,
   refuse_one_sample(scaling, budget, options);
 }
 
-BatchSize estimate_largest_batch(const Graph& graph, BatchSize batch, const Plan& smallest,
-                                 Bytes budget) {
+BatchLimit estimate_largest_batch(const Graph& graph, BatchSize batch, const Plan& smallest,
+                                  Bytes budget) {
+  const BatchScaling scaling(graph, batch);
+  const BatchSize plain_batch = reach_of(scaling, plain_steps(graph), budget);
+  return {std::max(plain_batch, reach_of(scaling, smallest.steps, budget)), plain_batch,
+          smallest.overhead};
+}
+
+BatchSize advise_smaller_batch(const Graph& graph, BatchSize batch, const Plan& smallest,
+                               Bytes budget) {
   const BatchScaling scaling(graph, batch);
   BatchSize low = 0;
   for (BatchSize high = batch; high - low > 1;) {

@@ -25,10 +25,14 @@ BatchLimit largest_batch(const BatchScaling& scaling, Bytes budget,
 BatchLimit safe_largest_batch(const BatchScaling& scaling, Bytes budget,
                               std::optional<double> max_overhead, const PlanOptions& options);
 
-// A quick estimate from one graph that does not fit: how far its smallest plan reaches. It errs
-// low, and is 0 if no smaller batch is expected to fit.
-BatchSize estimate_largest_batch(const Graph& graph, BatchSize batch, const Plan& smallest,
-                                 Bytes budget);
+// A quick estimate from one graph: how far its smallest plan reaches.
+BatchLimit estimate_largest_batch(const Graph& graph, BatchSize batch, const Plan& smallest,
+                                  Bytes budget);
+
+// The batch to advise for a graph that does not fit. It errs low, and is 0 if no smaller batch is
+// expected to fit.
+BatchSize advise_smaller_batch(const Graph& graph, BatchSize batch, const Plan& smallest,
+                               Bytes budget);
 
 // No plan of one sample has a lower peak, whatever workspace its ops turn out to need.
 Bytes least_for_one_sample(const Graph& graph, BatchSize batch);

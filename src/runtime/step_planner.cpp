@@ -31,7 +31,7 @@ BudgetError refusal(const Graph& graph, Bytes budget, const Plan& smallest, bool
                     bool is_share, std::optional<BatchSize> batch) {
   if (is_share) return refuse_budget(graph, budget, smallest, proven, "");
   if (!batch) return refuse_budget(graph, budget, smallest, proven);
-  const BatchSize fitting = estimate_largest_batch(graph, *batch, smallest, budget);
+  const BatchSize fitting = advise_smaller_batch(graph, *batch, smallest, budget);
   const BudgetError error =
       refuse_budget(graph, budget, smallest, proven,
                     fitting > 0 ? "a smaller batch" : "a smaller model, optimizer state or sample");
