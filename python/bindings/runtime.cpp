@@ -45,6 +45,7 @@ void bind_runtime(nb::module_& module) {
           },
           "graph"_a, "usable_bytes"_a, "orders"_a, "is_revision"_a = false)
       .def("known_bytes", &StepPlanner::known_bytes, "usable_bytes"_a)
+      .def("set_plain_peak", &StepPlanner::set_plain_peak, "bytes"_a)
       .def_prop_ro("searches", &StepPlanner::searches);
   module.def("read_cache", &read_cache, "key"_a);
   module.def("write_cache", &write_cache, "key"_a, "value"_a);

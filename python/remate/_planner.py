@@ -76,6 +76,9 @@ class Planner:
         planner = _core.StepPlanner(self._budget)
         return planner.plan(graph, usable_bytes, self._time_limit, self._seed)
 
+    def set_plain_peak(self, size: int) -> None:
+        self._planner.set_plain_peak(size)
+
     def known_budget(self, usable_bytes: Callable[[], int]) -> int:
         return self._planner.known_bytes(usable_bytes)
 

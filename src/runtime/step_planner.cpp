@@ -94,7 +94,8 @@ Bytes automatic_budget(Bytes usable_bytes) {
 Budget StepPlanner::budget_for(const Graph& graph, const UsableBytes& usable_bytes,
                                bool is_revision) const {
   if (budget_.kind == Budget::Kind::share && !(is_revision && bytes_ > 0)) {
-    return {.bytes = std::max(bytes_, Planner(graph, {}).resolve(budget_))};
+    const Bytes own = Planner(graph, {}).resolve(budget_);
+    return {.bytes = std::max({bytes_, own, share_of(plain_peak_, budget_.share)})};
   }
   if (bytes_ > 0) return {.bytes = bytes_};
   if (budget_.kind == Budget::Kind::automatic) return {.bytes = automatic_budget(usable_bytes())};

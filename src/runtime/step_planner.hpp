@@ -38,6 +38,9 @@ class StepPlanner {
   // The budget as far as it is known without a graph, or else 0.
   Bytes known_bytes(const UsableBytes& usable_bytes) const;
 
+  // The next graphs save memory by themselves, so a share is of this if it is above their own peak.
+  void set_plain_peak(Bytes bytes) { plain_peak_ = bytes; }
+
   int searches() const { return searches_; }
 
  private:
@@ -47,6 +50,7 @@ class StepPlanner {
 
   Budget budget_;
   Bytes bytes_ = 0;  // 0 before the first plan
+  Bytes plain_peak_ = 0;
   std::deque<std::vector<OpId>> orders_;
   int searches_ = 0;
 };

@@ -66,6 +66,15 @@ BufferPtr Replay::lend(const Saved& saved, const Cell& cell) {
   return copy;
 }
 
+bool Replay::is_last_use(const Saved& saved, const Cell& cell) const {
+  const std::optional<std::size_t> stage = stage_of(saved);
+  if (!stage) return false;
+  const Program::Stage& own = program().stages[*stage];
+  return own.start == next_ && next_ < own.end &&
+         std::ranges::any_of(program().actions[next_].frees,
+                             [&](std::size_t at) { return script_.cells[at].get() == &cell; });
+}
+
 std::vector<CellPtr> Replay::end() {
   std::vector<CellPtr> carried;
   std::unordered_set<const Cell*> staying;

@@ -73,6 +73,8 @@ class Replay {
   void leave(std::size_t stage);
   // A copy of the saved tensor's cell if its stage is to get one, or else null.
   BufferPtr lend(const Saved& saved, const Cell& cell);
+  // Whether the saved tensor's stage is under way, and nothing reads the cell after it.
+  bool is_last_use(const Saved& saved, const Cell& cell) const;
   // Returns the cells that it has carried.
   std::vector<CellPtr> end();
 

@@ -7,7 +7,9 @@
 #include <set>
 
 #include "capture/builder.hpp"
+#include "graph/structure.hpp"
 #include "report/occupancy.hpp"
+#include "schedule/simulate.hpp"
 
 namespace remate::tape {
 namespace {
@@ -173,6 +175,9 @@ Graph StepGraph::build(const Variant& variant) const {
         record.workspace += entry.cell->bytes;
       }
     }
+    if (stage.reuses_saved && !stage.saved.empty()) {
+      record.reusable = ids_of({stage.saved.front()->entry->cell});
+    }
     for (const std::size_t at : stage.gradients) record.inputs.push_back(gradient_ids.at(at));
     for (const std::size_t at : stage.made) {
       record.outputs.push_back({.bytes = backward_.gradient_bytes.at(at)});
@@ -222,6 +227,12 @@ Graph StepGraph::build(const Variant& variant) const {
     if (read_.contains(cell.get())) lasting.push_back(cell_ids.at(cell.get()));
   }
   return builder.build(frame_.name, {}, lasting).graph;
+}
+
+Bytes StepGraph::unsplit_peak() const {
+  if (frame_.unsplit_bytes <= 0) return 0;
+  const Graph graph = build({});
+  return simulate(graph, plain_steps(graph)).memory[cut()] + frame_.unsplit_bytes;
 }
 
 std::vector<std::vector<OpId>> StepGraph::orders_by_segment() const {

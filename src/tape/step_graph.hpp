@@ -20,6 +20,7 @@ struct Stage {
   Bytes guess = 0;             // more workspace, of a node that has yet to be seen to run
   bool unpacks_first = false;  // before it allocates anything
   bool may_write = false;      // to what it saved
+  bool reuses_saved = false;   // its first gradient overwrites its first saved tensor, if that dies
 };
 
 struct Backward {
@@ -37,7 +38,8 @@ struct Frame {
   std::vector<std::pair<std::string, Bytes>> residents;
   Bytes step_workspace = 0;
   double step_seconds = 0;
-  double tick = 0;  // in seconds
+  double tick = 0;          // in seconds
+  Bytes unsplit_bytes = 0;  // what the plain step's loss would hold beyond this one's
 };
 
 // The memory of the user's forward as it ran, above what is still held at backward.
@@ -63,6 +65,8 @@ class StepGraph {
   StepGraph(const Tape& tape, Backward backward, Frame frame, Bytes forward_workspace);
 
   Graph build(const Variant& variant) const;
+  // The plain step's peak at its loss, if this step's loss is split, or else 0.
+  Bytes unsplit_peak() const;
   OpId cut() const { return 1 + static_cast<OpId>(calls_.size()); }
   // Null if the op is no stage.
   const Stage* stage_at(OpId op) const;

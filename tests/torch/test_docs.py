@@ -28,6 +28,7 @@ def test_sample(sample, tmp_path, monkeypatch):
     optimizer, loss = torch.optim.AdamW(model.parameters()), nn.CrossEntropyLoss()
     given = {"remate": remate, "transformers": transformers, "model": model, "x": x, "y": y}
     given |= {"optimizer": optimizer, "loss": loss, "criterion": loss, "batches": [(x, y)] * 2}
+    given |= {"generator": model, "critic": tower(1)}
     given["scheduler"] = torch.optim.lr_scheduler.StepLR(optimizer, 1)
     given["step"] = remate.torch.compile_step(model, loss, optimizer, "min")
     given["data"] = [{"x": row, "labels": label} for row, label in zip(x, y, strict=True)]

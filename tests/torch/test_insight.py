@@ -152,18 +152,22 @@ def test_check_step_notices_each_broken_promise(monkeypatch):
     trainee = Trainee(*perceptron(), optimizer=torch.optim.SGD)
     step = step_of(trainee, "60%")
     step(trainee.x, trainee.y)
-    calls = itertools.count(1)
+    errors = itertools.count(1e-3, 1e-3)
 
     def wasteful_and_unrepeatable(self):
-        self.param_groups[0]["params"][0].data.add_(next(calls) * 1e-3)
+        self.param_groups[0]["params"][0].data.add_(next(errors))
         torch.empty(20 * ACTIVATION, dtype=torch.uint8)
 
     monkeypatch.setattr(torch.optim.SGD, "step", wasteful_and_unrepeatable)
     monkeypatch.setattr("remate.torch._tools.check_step.compile_step", lambda *_, **__: step)
     result = check_step(step, trainee.x, trainee.y)
-    assert not result and str(result).count("NO") == 3
+    assert not result and str(result).count("NO") == 2
+    assert "two plain runs from the same state differ too" in str(result)
     assert {"loss 2", "0.weight"} <= set(result.differences)
     assert "loss 1" not in result.differences
+
+    errors = itertools.chain([1e-3], itertools.repeat(0))
+    assert "training is unchanged  NO" in str(check_step(step, trainee.x, trainee.y))
 
     monkeypatch.setattr("remate.torch._memory.devices.free_bytes", lambda _: ACTIVATION)
     assert check_step(step, trainee.x, trainee.y).identical is None

@@ -111,9 +111,15 @@ def test_cudnns_recurrent_layer_runs_once_if_it_has_dropout(dropout, effect, fak
     assert nodes_of(recur)["_cudnn_rnn"].effect == effect
 
 
-def test_an_optimizers_state_and_the_weights_are_counted_in_blocks(fake_gpu):
-    weights = [torch.nn.Parameter(torch.empty(size, device=GPU)) for size in (3, 2**18 + 1)]
+def test_weights_are_counted_in_blocks(fake_gpu):
+    weights = [torch.empty(size, device=GPU) for size in (3, 2**18 + 1)]
     assert devices.rounding_bytes(weights) == (512 - 12) + (2**20 + 512 - 4)
+
+
+def test_an_optimizers_state_is_counted_in_blocks(monkeypatch):
+    rounding = devices.rounding(GPU)
+    monkeypatch.setattr(devices, "rounding", lambda _: rounding)
+    weights = [torch.nn.Parameter(torch.empty(size)) for size in (3, 2**18 + 1)]
     state = optimizers.footprint(torch.optim.SGD(weights, momentum=0.9), weights).state_bytes
     assert state == 512 + 2 * 2**20 + 512
 

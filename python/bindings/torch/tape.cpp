@@ -13,6 +13,7 @@
 #include "saved.hpp"
 #include "settings.hpp"
 #include "tape/choice.hpp"
+#include "tape/tiles.hpp"
 
 namespace remate::python {
 namespace {
@@ -76,6 +77,10 @@ BoundPlan plan_backward(BoundTape& tape, const tape::StepGraph& source,
   tape::Tape& core = *tape.core;
   tape::Choice choice =
       tape::choose(source, forward, core.storages.residents.is_sharded, from_python(planner));
+  const Bytes unsplit_peak = source.unsplit_peak();
+  for (Plan* plan : {&choice.best.plan, &choice.usable.plan}) {
+    plan->plain_peak_bytes = std::max(plan->plain_peak_bytes, unsplit_peak);
+  }
   core.learn(choice.best, lesson);
   BoundPlan plan{core.with_host_time(choice.usable, lesson.tick), choice.usable.graph};
   core.prepare_backward(std::move(choice.usable.script));
@@ -121,6 +126,11 @@ void bind_saved(nb::module_& module) {
                 tuple_of(self.place.shape), tuple_of(self.place.strides), type.dtype, type.device);
           },
           nb::sig("def layout(self) -> typing.Any"))
+      .def_prop_ro("is_last_use",
+                   [](const TorchSaved& self) {
+                     const std::optional<tape::Replay>& replay = self.tape->replay;
+                     return replay && self.entry && replay->is_last_use(self, *self.entry->cell);
+                   })
       .def("drop_stand_in", [](TorchSaved& self) { self.stand_in.reset(); });
   module.def(
       "graph_of", [](const BoundPlan& plan) { return plan.graph; }, "plan"_a);
@@ -188,7 +198,7 @@ void bind_planning(nb::module_& module) {
           [](tape::Backward& self, const std::string& name, const std::string& layer,
              tape::NodeNumber node, const std::vector<const TorchSaved*>& saved,
              const Positions& gradients, const Positions& made, double seconds, Bytes workspace,
-             Bytes guess, bool unpacks_first, bool may_write) {
+             Bytes guess, bool unpacks_first, bool may_write, bool reuses_saved) {
             self.stages.push_back({name,
                                    layer,
                                    node,
@@ -199,14 +209,16 @@ void bind_planning(nb::module_& module) {
                                    workspace,
                                    guess,
                                    unpacks_first,
-                                   may_write});
+                                   may_write,
+                                   reuses_saved});
           },
           "name"_a, "layer"_a, "node"_a, "saved"_a, "gradients"_a, "made"_a, "seconds"_a,
-          "workspace"_a, "guess"_a, "unpacks_first"_a, "may_write"_a);
+          "workspace"_a, "guess"_a, "unpacks_first"_a, "may_write"_a, "reuses_saved"_a);
   nb::class_<tape::Frame>(module, "Frame")
-      .def(nb::init<std::string, std::vector<std::pair<std::string, Bytes>>, Bytes, double,
-                    double>(),
-           "name"_a, "residents"_a, "step_workspace"_a, "step_seconds"_a, "tick"_a);
+      .def(nb::init<std::string, std::vector<std::pair<std::string, Bytes>>, Bytes, double, double,
+                    Bytes>(),
+           "name"_a, "residents"_a, "step_workspace"_a, "step_seconds"_a, "tick"_a,
+           "unsplit_bytes"_a);
   nb::class_<tape::Lesson>(module, "Lesson")
       .def(nb::init<std::int64_t, bool, double>(), "surroundings"_a, "is_reusable"_a, "tick"_a);
   nb::class_<tape::Forward>(module, "Forward")
@@ -226,6 +238,7 @@ void bind_planning(nb::module_& module) {
             new (self) tape::StepGraph(*tape.core, backward, frame, forward.workspace());
           },
           "tape"_a, "backward"_a, "frame"_a, "forward"_a)
+      .def("unsplit_peak", &tape::StepGraph::unsplit_peak)
       .def("sketch", [](const tape::StepGraph& self, const tape::Forward& forward) {
         return std::make_shared<Graph>(self.build({forward.workspace(self.saved())}));
       });
@@ -236,6 +249,19 @@ void bind_planning(nb::module_& module) {
       .def_ro("outputs", &tape::Holdings::outputs)
       .def_ro("pinned", &tape::Holdings::pinned)
       .def_ro("kept", &tape::Holdings::kept);
+}
+
+void bind_tiles(nb::module_& module) {
+  using tape::TileRule;
+  nb::class_<TileRule>(module, "TileRule")
+      .def(nb::init<>())
+      .def("open_step", &TileRule::open_step, "budget_bytes"_a, "resident_bytes"_a, "model_width"_a)
+      .def("is_wide", &TileRule::is_wide, "width"_a)
+      .def("splits_loss", &TileRule::splits_loss, "logit_bytes"_a, "made_bytes"_a)
+      .def("count_tiles", &TileRule::count_tiles, "rows"_a, "width"_a, "bytes"_a);
+  module.def("rows_in_a_loss_tile", &tape::rows_in_a_loss_tile, "rows"_a, "row_bytes"_a,
+             "is_gpu"_a);
+  module.def("fills_vectors", &tape::fills_vectors, "elements"_a, "tile_elements"_a, "threads"_a);
 }
 
 void bind_experience(nb::module_& module) {
@@ -390,6 +416,7 @@ void bind_replay(nb::class_<BoundTape>& bound) {
 
 void bind_torch_tape(nb::module_& module) {
   bind_experience(module);
+  bind_tiles(module);
   nb::class_<BoundTape> bound(module, "Tape");
   bind_saved(module);
   bind_pass(module);

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from remate import _core
-from remate._errors import UnsupportedError
+from remate._errors import BudgetError, UnsupportedError
+from remate.torch import _ops
 from remate.torch._compat import private
 from remate.torch._planning import distinct_bytes
 
@@ -47,12 +48,21 @@ def check_context() -> None:
         )
 
 
+def suggest_inexact(error: BudgetError) -> BudgetError:
+    return BudgetError(
+        f"{error} With exact=False the logits and the cross-entropy run in chunks of rows, which "
+        "may need less and changes the rounding.",
+        error.smallest_budget,
+    )
+
+
 def output_sizes(outputs: Any) -> dict[str, int]:
     """The bytes of those outputs of a Hugging Face model that training does not need."""
     if not isinstance(outputs, Mapping):
         return {}
     keys = [key for key in _REMEDIES if key != "logits" or outputs.get("loss") is not None]
-    return {key: distinct_bytes(private.tensors_held_by(outputs.get(key))) for key in keys}
+    held = {key: private.tensors_held_by(outputs.get(key)) for key in keys}
+    return {key: distinct_bytes(filter(_ops.dense_parts, held[key])) for key in keys}
 
 
 def pinned_outputs(sizes: Mapping[str, int], plan: _core.Plan) -> Iterator[str]:

@@ -28,10 +28,12 @@ from remate.torch._trace.traced_module import CompiledEngine
 class _Enforcer:
     """It lasts as long as the model does, and holds it only weakly."""
 
-    def __init__(self, loop: Loop) -> None:
+    def __init__(self, loop: Loop, is_exact: bool) -> None:
         self._loop = loop
         self._guard = Guard(loop.model)
-        self.engine = TapeEngine(loop, self._follow_model, self._guard.note_backward)
+        self.engine = TapeEngine(
+            loop, self._follow_model, self._guard.note_backward, is_exact=is_exact
+        )
         self._compiled: CompiledEngine | None = None
         self._is_traceable = True
         self._bypass: weakref.ref[scope.Call] | None = None
@@ -135,9 +137,9 @@ modes.never_compile(_Enforcer._call, inside=False)
 class Limit:
     """A budget in force on a model. Make one with `limit_memory`."""
 
-    def __init__(self, loop: Loop) -> None:
+    def __init__(self, loop: Loop, is_exact: bool) -> None:
         self._loop, self._members = loop, loop.members
-        self._enforcer = _Enforcer(loop)
+        self._enforcer = _Enforcer(loop, is_exact)
         self._enforcer.install()
 
     @contextlib.contextmanager
@@ -200,6 +202,7 @@ def limit_memory(
     *,
     optimizer: Optimizer | str = "AdamW",
     reserve: int | str | None = None,
+    exact: bool = True,
     backend: str = "eager",
     verbose: int = 1,
     time_limit: float | None = None,
@@ -213,8 +216,9 @@ def limit_memory(
 
     A step begins when any module of the model is called with gradients on. It is planned when
     backward is called, which raises BudgetError if nothing fits; `time_limit` and `seed` go to the
-    planner. `backend="inductor"` fuses kernels, which changes the rounding. `verbose=0` prints
-    nothing. An earlier limit on the model is replaced.
+    planner. Two options change the rounding: `exact=False` lets wide layers run a tile of tokens at
+    a time, and `backend="inductor"` fuses kernels. `verbose=0` prints nothing. An earlier limit on
+    the model is replaced.
     """
     members = _members_of(model)
     if isinstance(optimizer, str):
@@ -229,4 +233,4 @@ def limit_memory(
     for earlier in map(module_hooks.limit_of, members):
         if isinstance(earlier, _Enforcer):
             earlier.remove()
-    return Limit(loop)
+    return Limit(loop, exact)

@@ -148,6 +148,10 @@ class OutlinePlanner:
         """0 if only a plan will tell."""
         return self._planner.known_budget(lambda: devices.free_bytes(device) + own_bytes)
 
+    def set_plain_peak(self, size: int) -> None:
+        """Of the user's own step, where the next graphs have less to hold."""
+        self._planner.set_plain_peak(size)
+
     def plan_apart(self, graph: _core.Graph, budget: int) -> _core.Plan:
         return self._planner.plan_apart(graph, budget)
 

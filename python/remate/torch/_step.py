@@ -34,11 +34,6 @@ from remate.torch._trace.objective import (
 from remate.torch._trace.region import NotOneGraphError, Region
 from remate.torch._trace.update import add_update, in_model_order
 
-_SPLIT_ADVICE = (
-    "With exact=False the logits and the cross-entropy run in chunks of rows, which may need less "
-    "and changes the rounding."
-)
-
 
 class Step:
     """A training step that stays within a budget. Make one with `compile_step`."""
@@ -108,7 +103,8 @@ class Step:
                 if self._steps_taken == before:
                     raise dynamo.never_ran()
                 return results
-        engine = TapeEngine(Loop([self._model], self._planner, self._optimizer, reserve=0))
+        loop = Loop([self._model], self._planner, self._optimizer, reserve=0)
+        engine = TapeEngine(loop, is_exact=self._exact)
         results = self._train_on_tape(engine, call)
         self._tape = engine
         if note:
@@ -172,7 +168,7 @@ class Step:
         except BudgetError as error:
             if not trace.could_split_loss:
                 raise
-            raise BudgetError(f"{error} {_SPLIT_ADVICE}", error.smallest_budget) from None
+            raise _advice.suggest_inexact(error) from None
 
 
 def compile_step(

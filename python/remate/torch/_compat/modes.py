@@ -86,6 +86,7 @@ def pop_on_return(kwargs: dict[str, Any]) -> object:
 
 
 without_function_modes = torch._C.DisableTorchFunction
+without_subclasses = torch._C.DisableTorchFunctionSubclass
 has_function_mode = torch._C._is_torch_function_mode_enabled
 without_dispatch_modes = torch._C._DisableTorchDispatch
 top_saved_hooks: Callable[[bool], Any] = _autograd._top_saved_tensors_default_hooks
@@ -134,6 +135,11 @@ def push_saved_hooks(hooks: Hooks) -> None:
 
 def pop_saved_hooks() -> None:
     _autograd._pop_saved_tensors_default_hooks()
+
+
+def without_saved_hooks() -> contextlib.AbstractContextManager[Any]:
+    """Autograd keeps its own tensors, whatever hooks are on outside."""
+    return torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
 
 
 def are_checkpoints(hooks: Hooks | None) -> bool:

@@ -83,6 +83,13 @@ def has_own_dispatch(tensor: torch.Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
+def dataless(kind: Any, layout: torch.Tensor, device: torch.device) -> Any:
+    """A tensor of that subclass with no memory."""
+    return torch.Tensor._make_wrapper_subclass(
+        kind, layout.shape, layout.stride(), dtype=layout.dtype, device=device
+    )
+
+
 def local_part(tensor: torch.Tensor) -> torch.Tensor:
     """This rank's share of a DTensor, or any other tensor itself."""
     return getattr(tensor, "_local_tensor", tensor)
@@ -207,6 +214,10 @@ def packed_by(node: Any) -> list[Any] | None:
     except RuntimeError:
         return None
     return packed
+
+
+def saved_result(node: Any) -> torch.Tensor:
+    return node._saved_result  # type: ignore[no-any-return]
 
 
 def hides_saved(node: Any) -> bool:

@@ -17,6 +17,7 @@ from remate.torch._tape.costs import Cost
 from remate.torch._tape.node_costs import Task, gradient_layout
 from remate.torch._tape.observation import Guess
 from remate.torch._tape.request import Edge, Request, nodes_from
+from remate.torch._tape.rows import loss
 from remate.torch._tape.tape import Pass, Tape
 
 _NEARBY = 2  # an in-place op on a view makes up to three nodes
@@ -153,7 +154,8 @@ class Walk:
             if cost.guess:
                 self.guesses.append(Guess.of(task, cost, len(self._nodes) - position))
             flow.hand_on(node, given, cost, stage)
-            is_foreign = bool(task.saved) and private.runs_foreign_code(node)
+            is_loss = node.name() == loss.NODE_NAME
+            is_foreign = bool(task.saved) and private.runs_foreign_code(node) and not is_loss
             is_usual = bool(task.saved) and not is_foreign and not private.hides_saved(node)
             backward.add_stage(
                 node.name(),
@@ -169,6 +171,7 @@ class Walk:
                 cost.guess,
                 unpacks_first=is_usual and any(given),
                 may_write=is_foreign,
+                reuses_saved=is_loss and any(given),
             )
             later = number
         backward.gradient_bytes, backward.keeps_graph = flow.sizes, self.request.keeps_graph

@@ -14,11 +14,12 @@ from remate.torch._compat import modes, private
 from remate.torch._memory import devices
 from remate.torch._memory.loop import Loop
 from remate.torch._planning import distinct_bytes
-from remate.torch._tape import planning, teachers
+from remate.torch._tape import native, planning, teachers
 from remate.torch._tape.backward import Walk
 from remate.torch._tape.costs import Costs
 from remate.torch._tape.replay import FirstReplay, Replay
 from remate.torch._tape.request import Request
+from remate.torch._tape.rows.splitter import Splitter
 from remate.torch._tape.survey import Standing, Survey
 from remate.torch._tape.tally import Tally
 from remate.torch._tape.tape import Pass, Tape
@@ -41,11 +42,14 @@ class TapeEngine:
         loop: Loop,
         on_change: Callable[[], None] = lambda: None,
         on_backward: Callable[[], None] = lambda: None,
+        *,
+        is_exact: bool = True,
     ) -> None:
         """`on_change` follows a change to the model, and `on_backward` the choice of a plan."""
         self.loop, self._on_change, self._on_backward = loop, on_change, on_backward
         self.experience, self._costs = _core.Experience(), Costs()
         self.teachers = teachers.Teachers()
+        self.splitter = Splitter(is_exact, native.thread)
         self._peaks: dict[Any, int] = {}
         self.must_record = False
         """The model does something that only the recorder's modes can handle."""
@@ -117,6 +121,8 @@ class TapeEngine:
         if loop.fetched.count:
             resident += loop.fetched.bytes(distinct_bytes(batch))
         budget = loop.planner.known_budget(tape.device, standing.sizes[0])
+        self.splitter.open_step(self.survey.widths, budget, resident + self.survey.trained_bytes)
+        resident += self.splitter.read_bytes
         situation = hash((entry, census.gradients, census.modes))
         must_record = self.must_record or tape.is_sharded or modes.saved_hooks() is not None
         sizes = budget, resident, census.gradient_bytes
@@ -166,7 +172,8 @@ class TapeEngine:
         leaves = (each() for each in self._other_leaves)
         others = [*standing.other_weights, *(each for each in leaves if each is not None)]
         batches = self.loop.fetched, tape.count_earlier_steps(), self.teachers.peak_bytes
-        resident = standing.sizes, standing.step_workspace, batches
+        outputs = self.splitter.read_bytes, self.splitter.dropped_bytes > 0
+        resident = standing.sizes, standing.step_workspace, batches, outputs
         gradients = census.gradients, planning.gradient_bytes(others)
         return hash((resident, gradients, request.signature(tape.first_node)))
 
@@ -214,7 +221,12 @@ class TapeEngine:
         self._other_leaves = [weakref.ref(each) for each in step.leaves if id(each) not in own]
         self._costs.store(tape)
         surroundings = self._surroundings(tape, request, census, self.survey.standing(self.loop))
-        plan = step.plan(surroundings, is_usual and not walk.guesses)
+        try:
+            plan = step.plan(surroundings, is_usual and not walk.guesses)
+        except BudgetError as error:
+            if not self.splitter.is_exact or not self.splitter.saved_bytes:
+                raise
+            raise _advice.suggest_inexact(error) from None
         if walk.guesses:
             return FirstReplay(step, passes, plan, walk, self._costs)
         self.loop.planner.show(plan)

@@ -14,11 +14,13 @@ from remate.torch._compat import kernels, private
 from remate.torch._layout import Layout
 from remate.torch._memory import devices
 from remate.torch._tape.costs import Cost, Costs, Gradient, measure, tick, time_again
+from remate.torch._tape.rows import loss
 from remate.torch._tape.tape import Tape
 
 # Python nodes that hand their gradients on as they are. What their hooks hold is counted apart.
-_PASS_THROUGH = ("BackwardHookFunction", "RegisterPostBackwardFunction", "_DDPSink")
+_PASS_THROUGH = ("BackwardHookFunction", "RegisterPostBackwardFunction", "_DDPSink", "_PassOn")
 _PROBE_TICKS = 3  # calling a node from Python takes that much longer than autograd does
+_TILES_IN_A_PROBE = 4
 REENTRANT = "CheckpointFunctionBackward"
 
 _contiguous = functools.lru_cache(4096)(Layout.contiguous)
@@ -132,6 +134,9 @@ class NodeProber:
             return assume(task)
         saved = (*(each.layout for each in task.saved), *map(_describe, task.others))
         key: Hashable = name, (*task.given,), saved, (*task.wanted,), self._settings
+        if name == loss.NODE_NAME:
+            key = key, task.node.tiling.key
+            return self._costs.find(key) or self._costs.remember(key, self._by_tile(task), name, 0)
         is_hooked = not all(isinstance(each, torch.Tensor) for each in task.others)
         if is_hooked or private.runs_foreign_code(task.node):
             key = key, task.kind, *((use.peak_bytes, use.made_bytes) for use in task.forward)
@@ -141,6 +146,25 @@ class NodeProber:
         if cost := self._measure(task):
             return self._costs.remember(key, cost, name, task.input_bytes + task.output_bytes)
         return self._guess(task, key)
+
+    def _by_tile(self, task: Task) -> Cost:
+        """One tile stands for all, which also ran in forward, out of the tape's sight."""
+        tiling, logits, device = task.node.tiling, task.saved[0].layout, self._tape.device
+        rows = min(tiling.rows, logits.shape[0])
+
+        def zeros(layout: Layout) -> torch.Tensor:
+            return torch.zeros(rows, *layout.shape[1:], dtype=layout.dtype, device=device)
+
+        self._tape.make_room((2 * len(task.given) + _TILES_IN_A_PROBE) * tiling.tile_bytes)
+        kept = torch.ones(rows, dtype=torch.bool, device=device)
+        inputs = zeros(logits), torch.zeros_like(kept, dtype=torch.int64), kept
+        given = [layout and zeros(layout) for layout in task.given]
+        with private.below_autograd():
+            peak = measure(device, tiling.gradient, (inputs, given), None)[2]
+            seconds = time_again(device, tiling.gradient, (inputs, given), None)[1]
+            seconds += time_again(device, tiling.losses, inputs, None)[1]
+        seconds *= logits.shape[0] / rows
+        return Cost(seconds, peak + logits.bytes, peak, assume(task).gradients)
 
     def _guess(self, task: Task, key: Hashable) -> Cost:
         guess = self._costs.guess_workspace(task.kind, task.input_bytes + task.output_bytes)

@@ -48,6 +48,7 @@ class Step:
                 return self.find_plan(graph, orders=orders, is_revision=is_revision)
             return self.loop.planner.plan_apart(graph, budget)
 
+        self.loop.planner.set_plain_peak(self.source.unsplit_peak())
         lesson = _core.Lesson(surroundings, is_reusable, tick(self.tape.device))
         return self.tape.plan_backward(self.source, self.forward, find, lesson)
 
@@ -75,11 +76,13 @@ def describe(loop: Loop, walk: Walk, passes: list[Pass], costs: Costs | None) ->
         planned = set(map(id, leaves))  # its inner backward makes gradients out of sight
         unseen = (each for each in weights if each.grad is None and id(each) not in planned)
         gradients += sum(each.nbytes for each in unseen if each.requires_grad)
+    splitter = tape.engine.splitter
     existing = {
         "input": held.batch,
         "other weights": held.outside - held.batch,
         "outputs": held.outputs,
         "tensors that cannot be recomputed": held.pinned,
+        "earlier outputs": splitter.read_bytes,
         "output gradients": walk.request.given_bytes,
     }
     residents = {
@@ -95,9 +98,10 @@ def describe(loop: Loop, walk: Walk, passes: list[Pass], costs: Costs | None) ->
     frame = _core.Frame(
         type(loop.model).__name__,
         [*residents.items()],
-        around.step_workspace,
+        around.step_workspace + splitter.dropped_bytes,
         around.footprint.seconds(tape.device, unit),
         unit,
+        splitter.saved_bytes,
     )
     source = _core.StepGraph(tape, backward, frame, forward)
     own_bytes = around.owned_bytes + residents["weights"] + sum(existing.values()) + held.kept

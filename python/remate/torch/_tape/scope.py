@@ -30,6 +30,7 @@ from remate.torch._tape import apart, checkpoints, exposure, native
 from remate.torch._tape.cleanup import Cleanup
 from remate.torch._tape.engine import TapeEngine
 from remate.torch._tape.request import BACKWARD_CALLS, Request, request_of
+from remate.torch._tape.rows import deferred, rules, splitter
 from remate.torch._tape.tape import Tape
 
 _core.connect_torch(native)
@@ -264,16 +265,22 @@ class _FunctionMode(TorchFunctionMode):
         if torch.compiler.is_dynamo_compiling():
             return func(*args, **(kwargs or {}))
         is_usual = func not in _SPECIAL_CALLS or (
-            func in divergence.CALLS and not divergence.diverges(func, args, kwargs)
+            func in divergence.CALLS
+            and func not in splitter.CALLS
+            and not divergence.diverges(func, args, kwargs)
         )
         if is_usual and _core.is_recording_plainly():
             return func(*args, **kwargs) if kwargs else func(*args)
+        if func in rules.PRODUCTS and _core.is_recording_plainly():
+            return _call_split(native.thread.recorder, func, args, kwargs or {})
+        if deferred.Deferred in types and (func in BACKWARD_CALLS or func in exposure.CALLS):
+            args = _handle(deferred.filled, args, {})
         return _handle(func, args, {} if kwargs is None else kwargs)
 
 
 modes.never_compile(_FunctionMode.__torch_function__)
 _FUNCTION_MODE = _FunctionMode()
-_SPECIAL_CALLS = {*BACKWARD_CALLS, *exposure.CALLS, *divergence.CALLS}
+_SPECIAL_CALLS = {*BACKWARD_CALLS, *exposure.CALLS, *divergence.CALLS, *splitter.CALLS}
 
 
 def _handle(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -305,10 +312,17 @@ def _call_apart(recorder: _core.Recorder, func: Any, args: Any, kwargs: dict[str
     return result
 
 
+def _call_split(recorder: Any, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    result = recorder.tape.engine.splitter.begin_chain(func, args, kwargs)
+    return func(*args, **kwargs) if result is None else result
+
+
 def _call_recorded(recorder: _core.Recorder, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     call = functools.partial(func, *args, **kwargs)
+    if func in splitter.CALLS:
+        call = functools.partial(_call_split, recorder, func, args, kwargs)
     if recorder.tape.is_recording and divergence.diverges(func, args, kwargs):
-        call = functools.partial(_call_apart, recorder, func, args, kwargs)
+        call = functools.partial(_call_apart, recorder, func, deferred.filled(*args), kwargs)
     if modes.are_checkpoints(modes.saved_hooks()):
         return checkpoints.call(recorder.tape, recorder.owner, call)
     return call()
@@ -387,6 +401,17 @@ def _record_backward(
     return result
 
 
+def _seal_outputs(tape: Tape) -> None:
+    token = object()
+    try:
+        undo = push_call(token, sys._getframe()).undo
+        if native.thread.recorder is None:
+            _record(undo, tape.engine.recorder(tape, "loss"))
+        tape.engine.splitter.seal()
+    finally:
+        end_call(token, None)
+
+
 def _backward(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     tapes = _tapes()
     if not tapes or private.is_in_custom_function() or modes.is_being_traced():
@@ -395,6 +420,9 @@ def _backward(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         request = request_of(func, args, kwargs)
     if request and request.creates_graph and not request.refusal:
         return _record_backward(tapes, request, func, args, kwargs)
+    for tape in tapes:
+        if tape.engine.splitter.has_open_outputs:
+            _seal_outputs(tape)
     token, replays = object(), []
     try:
         undo = push_call(token, sys._getframe()).undo

@@ -8,9 +8,11 @@ import torch
 from torch import nn
 
 from remate import _core
+from remate.torch import _ops
 from remate.torch._compat import distributed, modes, private
 from remate.torch._memory import devices
 from remate.torch._memory.loop import Company, Loop
+from remate.torch._tape.rows.splitter import Widths
 
 ALONE = Company(has_gradients=False, passes=0)
 FAST_PATHS = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
@@ -49,6 +51,12 @@ class Survey:
             self.layers.add(module, name, _needs_python(module))
         parameters = list(model.parameters())
         self.parameter_ids = set(map(id, parameters))
+        self.trained_bytes = sum(
+            _ops.bytes_of(each)
+            for each in parameters
+            if each.requires_grad and not nn.parameter.is_lazy(each)
+        )
+        self.widths = Widths.of([*modules.values()], parameters)
         self.has_shards = distributed.has_shards(model)
         self.has_wrappers = any(map(distributed.is_wrapper, modules.values()))
         self.has_running_state = any(map(private.has_running_state, modules.values()))

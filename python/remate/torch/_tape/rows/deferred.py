@@ -1,0 +1,240 @@
+"""A tensor whose numbers are made only if something reads them. It then becomes an ordinary one."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol
+
+import torch
+
+from remate.torch._compat import modes, private
+from remate.torch._tape.rows import expression
+from remate.torch._tape.rows.expression import Call, Rows, Weight
+
+_PROPERTIES = "shape dtype device ndim layout nbytes itemsize requires_grad is_cuda is_cpu is_meta"
+_METHODS = "size dim numel nelement element_size is_floating_point is_complex is_contiguous __len__"
+_METADATA = {
+    *(getattr(torch.Tensor, name).__get__ for name in _PROPERTIES.split()),
+    *(getattr(torch.Tensor, name) for name in _METHODS.split()),
+    torch.is_floating_point,
+}
+
+
+class Owner(Protocol):
+    def continue_chain(self, function: Any, args: Any, kwargs: Any) -> Any:
+        """The call's result, or None if it needs its operands' numbers."""
+
+    def tiles_for(self, targets: Sequence[Rows]) -> int:
+        """1 if they are to be made whole."""
+
+    def is_wide(self, rows: Rows) -> bool: ...
+
+    def note_read(self, family: Family, values: Sequence[torch.Tensor]) -> None: ...
+
+
+class Family:
+    """Deferred tensors that are made of each other. They may be views, so they are made together."""
+
+    def __init__(self, owner: Owner, is_exact: bool) -> None:
+        self.owner, self.is_exact = owner, is_exact
+        self.is_sealed = False
+        """A backward has begun, and nothing of theirs is held through it."""
+        self.has_escaped = False
+        """One was read where it could not become an ordinary tensor."""
+        self.members: dict[Rows, weakref.ref[Deferred]] = {}
+
+    def living(self) -> dict[Rows, Deferred]:
+        pairs = ((rows, each()) for rows, each in self.members.items())
+        return {rows: tensor for rows, tensor in pairs if tensor is not None}
+
+    def add(self, tensor: Deferred, rows: Rows) -> Deferred:
+        tensor.family, tensor.rows, tensor.whole = self, rows, None
+        self.members[rows] = weakref.ref(tensor)
+        return tensor
+
+    def absorb(self, other: Family) -> None:
+        for rows, tensor in other.living().items():
+            self.add(tensor, rows)
+
+    def replace(self, tensor: Deferred, other: torch.Tensor) -> None:
+        """The user's object becomes the other one, unless something else refers to its insides."""
+        del self.members[tensor.rows]
+        for each in (lambda: other, lambda: other.view_as(other)):
+            with contextlib.suppress(RuntimeError):
+                return torch.utils.swap_tensors(tensor, each())  # type: ignore[no-untyped-call,no-any-return]
+        tensor.whole = other
+        return None
+
+    def attach(self, rows: Rows, history: torch.Tensor) -> None:
+        """Gives it another place in autograd's graph."""
+        tensor = self.living()[rows]
+        rows.is_attached, rows.history = True, history
+        self.replace(tensor, stand_for(rows, history))
+        self.add(tensor, rows)
+
+    def fill(self, wanted: Deferred) -> None:
+        living = self.living()
+        if not self.is_exact and not self.has_escaped and not self.owner.is_wide(wanted.rows):
+            living = {rows: each for rows, each in living.items() if not self.owner.is_wide(rows)}
+        with _as_in_forward():
+            if not self.has_escaped and (count := self.owner.tiles_for([*living])) > 1:
+                pairs = zip(living, expression.by_tiles([*living], count), strict=True)
+                values = [value.view(rows.layout.shape) for rows, value in pairs]
+            else:
+                values = with_history([*living], living)
+            self.owner.note_read(self, values)
+            for tensor, value in zip(living.values(), values, strict=True):
+                self.replace(tensor, value)
+
+    def escape(self) -> None:
+        """Code that has taken a tensor's place in the graph already gets its numbers alone."""
+        self.has_escaped, living = True, [*self.living()]
+        with torch.no_grad():
+            values = [each.detach() for each in expression.evaluate(living, expression.whole)]
+        self.owner.note_read(self, values)
+        for rows, value in zip(living, values, strict=True):
+            rows.value, rows.is_attached = value, True
+
+
+@contextlib.contextmanager
+def _as_in_forward() -> Iterator[None]:
+    with torch.inference_mode(False), torch.enable_grad():  # type: ignore[no-untyped-call]
+        yield
+
+
+def with_history(targets: Sequence[Rows], living: dict[Rows, Deferred]) -> list[torch.Tensor]:
+    def make(rows: Rows, operands: list[torch.Tensor]) -> torch.Tensor:
+        if not rows.is_attached:
+            return expression.whole(rows, operands)
+        with torch.no_grad():
+            value = expression.whole(rows, operands)
+        return in_place_of(living.get(rows, rows.history), value)
+
+    return expression.evaluate(targets, make)
+
+
+class Deferred(torch.Tensor):
+    family: Family
+    rows: Rows
+    whole: torch.Tensor | None
+    """What it stands for, if it could not become that."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        with modes.without_subclasses():
+            if func in _METADATA:
+                return func(*args, **kwargs)
+            first = next((each for each in args if isinstance(each, Deferred)), None)
+            result = (
+                None if first is None else first.family.owner.continue_chain(func, args, kwargs)
+            )
+        if result is not None:
+            return result
+        args, kwargs = filled(*args), dict(zip(kwargs, filled(*kwargs.values()), strict=True))
+        return func(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        with modes.without_subclasses():
+            args, kwargs = private.tree_map_only(Deferred, _numbers_of, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+def _numbers_of(tensor: Deferred) -> torch.Tensor:
+    if tensor.whole is not None:
+        return tensor.whole
+    if not tensor.family.has_escaped or tensor.rows.value is None:
+        tensor.family.escape()
+    assert tensor.rows.value is not None
+    return tensor.rows.value
+
+
+def _filled(tensor: torch.Tensor) -> torch.Tensor:
+    if isinstance(tensor, Deferred) and tensor.whole is None:
+        if private.is_in_custom_function() and not torch.is_inference_mode_enabled():
+            return _numbers_of(tensor)
+        tensor.family.fill(tensor)
+    is_left = isinstance(tensor, Deferred) and tensor.whole is not None
+    return tensor.whole if is_left else tensor  # type: ignore[attr-defined,no-any-return]
+
+
+def filled(*arguments: Any) -> tuple[Any, ...]:
+    """The same, with ordinary tensors in place of deferred ones."""
+    with modes.without_subclasses():
+        return private.tree_map_only(Deferred, _filled, arguments)  # type: ignore[no-any-return]
+
+
+def _blank(rows: Rows, device: torch.device) -> Deferred:
+    return private.dataless(Deferred, rows.layout, device)  # type: ignore[no-any-return]
+
+
+def hollow(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """It has one element, however large it looks."""
+    with modes.suspended():
+        return torch.empty_strided(shape, [0] * len(shape), dtype=dtype, device=device)
+
+
+class _PassOn(torch.autograd.Function):
+    """Its result hands its gradient on to a tensor of the same shape."""
+
+    @classmethod
+    def run(cls, history: torch.Tensor | None, make: Callable[[], torch.Tensor]) -> torch.Tensor:
+        return cls.apply(history, make)  # type: ignore[no-any-return,no-untyped-call]
+
+    @staticmethod
+    def forward(ctx: Any, _history: torch.Tensor | None, make: Callable[[], torch.Tensor]) -> Any:
+        ctx.set_materialize_grads(False)
+        return make()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor | None) -> Any:  # type: ignore[override]
+        return gradient, None
+
+
+def in_place_of(history: torch.Tensor | None, value: torch.Tensor) -> torch.Tensor:
+    return _PassOn.run(history, value.detach)
+
+
+def history_of(tensor: torch.Tensor) -> torch.Tensor:
+    return _PassOn.run(tensor, lambda: hollow(tensor.shape, tensor.dtype, tensor.device))
+
+
+def stand_for(rows: Rows, history: torch.Tensor) -> Any:
+    return _PassOn.run(history, lambda: _blank(rows, history.device))
+
+
+class _Pending(torch.autograd.Function):
+    """The place of a call that has not been made. It gets a gradient only after an escape."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Rows, call: Call, *_tensors: torch.Tensor) -> Any:
+        ctx.set_materialize_grads(False)
+        ctx.call, ctx.operands = call, rows.operands
+        return _blank(rows, call.device)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor | None) -> Any:  # type: ignore[override]
+        def leaf(operand: Rows | Weight, is_wanted: bool) -> torch.Tensor:
+            if isinstance(operand, Weight):
+                return operand.read().detach().requires_grad_(is_wanted)
+            with torch.no_grad():
+                (value,) = expression.evaluate([operand], expression.whole)
+            return value.detach().requires_grad_(is_wanted)
+
+        wanted = ctx.needs_input_grad[2:]
+        if gradient is None:
+            return None, None, *(None for _ in wanted)
+        leaves, is_recorded = [*map(leaf, ctx.operands, wanted)], torch.is_grad_enabled()
+        with torch.enable_grad():  # type: ignore[no-untyped-call]
+            result = ctx.call(*leaves)
+        learning = [each for each in leaves if each.requires_grad]
+        found = iter(torch.autograd.grad(result, learning, gradient, create_graph=is_recorded))
+        return None, None, *(next(found) if is_wanted else None for is_wanted in wanted)
+
+
+def defer(family: Family, rows: Rows, tensors: Sequence[torch.Tensor]) -> Deferred:
+    """`tensors` are the operands, as the user's code has them."""
+    return family.add(_Pending.apply(rows, rows.call, *tensors), rows)  # type: ignore[no-untyped-call]

@@ -1,0 +1,278 @@
+"""Begins, continues and ends the chains of one limit. The core says when and how finely."""
+
+import warnings
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from remate import _core
+from remate.torch._compat import modes, private
+from remate.torch._tape.rows import deferred, expression, loss, rules
+from remate.torch._tape.rows.deferred import Deferred, Family
+from remate.torch._tape.rows.expression import Call, Kind, Rows, Weight
+
+CALLS = {*rules.PRODUCTS, functional.cross_entropy}
+"""Those that may begin a chain."""
+_MAKING = Kind.PRODUCT, Kind.ELEMENTWISE
+
+
+@dataclass(frozen=True)
+class Widths:
+    model: int
+    """Of the rows that pass from layer to layer."""
+    heads: frozenset[int]
+    """Those that logits may have."""
+
+    @staticmethod
+    def of(modules: Sequence[nn.Module], weights: Sequence[torch.Tensor]) -> "Widths":
+        matrices = (e for e in weights if not nn.parameter.is_lazy(e) and e.dim() == 2)
+        words = [each.num_embeddings for each in modules if isinstance(each, nn.Embedding)]
+        last = [each.out_features for each in modules if isinstance(each, nn.Linear)][-1:]
+        width = max((min(each.shape) for each in matrices), default=1)
+        return Widths(width, frozenset([*sorted(words)[-1:], *last]))
+
+
+def _wide_bytes(tensor: torch.Tensor) -> int:
+    """A loss is found in float32."""
+    return tensor.numel() * max(4, tensor.element_size())
+
+
+class Splitter:
+    def __init__(self, is_exact: bool, thread: Any) -> None:
+        """`thread.recorder` is the one that is recording, if any."""
+        self.is_exact, self._thread = is_exact, thread
+        self.rule = _core.TileRule()
+        self.widths = Widths(1, frozenset())
+        self.saved_bytes = 0
+        """What the plain step's loss would hold beyond this step's."""
+        self.dropped_bytes = 0
+        """What it takes to read the outputs that this step has dropped."""
+        self.read_bytes = 0
+        """Of the outputs that were read after their backward, and held as this step began."""
+        self._families: weakref.WeakSet[Family] = weakref.WeakSet()
+        self._read: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._source: tuple[weakref.ref[torch.Tensor], int, weakref.ref[Rows]] | None = None
+        self._keeps_outputs = self._has_escaped = False
+
+    def open_step(self, widths: Widths, budget: int, resident_bytes: int) -> None:
+        self.widths, self.saved_bytes, self.dropped_bytes = widths, 0, 0
+        self.read_bytes = sum(each.nbytes() for each in self._read)
+        self.rule.open_step(budget, resident_bytes, widths.model)
+
+    def _recorder(self) -> _core.Recorder | None:
+        """None where calls are not planned, or may be made again out of our sight."""
+        recorder, hooks = self._thread.recorder, modes.saved_hooks()
+        if recorder is None or hooks is None or hooks[1] is not _core.unpack:
+            return None
+        tape = recorder.tape
+        is_forward = torch.is_grad_enabled() and not private.is_in_custom_function()
+        is_ours = tape.engine.splitter is self and tape.is_recording and not tape.is_sharded
+        return recorder if is_ours and is_forward and not modes.is_in_backward() else None
+
+    def is_wide(self, rows: Rows) -> bool:
+        return bool(self.rule.is_wide(rows.layout.size(-1)))
+
+    def tiles_for(self, targets: Sequence[Rows]) -> int:
+        if self.is_exact or any(each.is_attached or self.is_wide(each) for each in targets):
+            return 1
+        chain = expression.behind(targets, expression.has_value)
+        return 1 if any(each.cut for each in targets) else self._count_tiles(chain)
+
+    def _count_tiles(self, chain: Sequence[Rows]) -> int:
+        return max(self._count_for(each.layout) for each in chain)
+
+    def _count_for(self, layout: torch.Tensor) -> int:
+        is_head = layout.size(-1) in self.widths.heads
+        size = _wide_bytes(layout) if is_head else layout.nbytes
+        return self.rule.count_tiles(rules.row_count(layout), layout.size(-1), size)
+
+    def _may_begin(self, _rows: Any = None, weight: Any = None, *_: Any) -> bool:
+        """A quick look, since every linear layer comes here."""
+        if type(weight) not in (nn.Parameter, torch.Tensor) or not weight.dim():
+            return False
+        width = weight.size(0)
+        return width in self.widths.heads if self.is_exact else self.rule.is_wide(width)
+
+    def begin_chain(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """The result of one of CALLS on ordinary tensors, or None if it is to run as written."""
+        if function is functional.linear and not self._may_begin(*args):
+            return None
+        tensors = [each for each in args if isinstance(each, torch.Tensor)]
+        if not all(map(rules.is_usual, tensors)) or (recorder := self._recorder()) is None:
+            return None
+        if function is functional.cross_entropy:
+            request = loss.Request.of(args, kwargs)
+            return request and self._end_at_tensor(recorder, request)
+        if len(args) <= rules.PRODUCTS[function][1] or len(tensors) < 2:
+            return None
+        call = Call.of(Kind.PRODUCT, function, args, kwargs)
+        with modes.suspended():
+            layout = rules.product_layout(call, args)
+        if layout is None or not self.rule.is_wide(layout.size(-1)):
+            return None
+        is_whole = self.is_exact or self._has_escaped or self._count_for(layout) == 1
+        if is_whole and not (
+            layout.size(-1) in self.widths.heads
+            and any(each.requires_grad for each in tensors)
+            and self.rule.splits_loss(_wide_bytes(layout), recorder.tape.made_bytes)
+        ):
+            return None
+        recorder.tape.engine.must_record = True
+        family, given = Family(self, is_whole), args[rules.PRODUCTS[function][0]]
+        self._families.add(family)
+        source = self._copy_of(given.detach() if is_whole else given)
+        rows = Rows(call, [source if e is given else Weight(e) for e in tensors], layout)
+        if not is_whole:
+            return deferred.defer(family, rows, tensors)
+        value = function(*args)
+        rows.value, rows.is_attached, rows.history = (
+            value.detach(),
+            True,
+            deferred.history_of(value),
+        )
+        return family.add(deferred.stand_for(rows, rows.history), rows)
+
+    def _copy_of(self, tensor: torch.Tensor) -> Rows:
+        """The user's code may write to its own before the chain has run."""
+        known = self._source
+        is_known = known and known[0]() is tensor and known[1] == private.version(tensor)
+        rows = known[2]() if known and is_known else None
+        if rows is None:
+            rows = Rows.source(tensor.clone())
+            self._source = weakref.ref(tensor), private.version(tensor), weakref.ref(rows)
+        return rows
+
+    def continue_chain(self, function: Any, args: Any, kwargs: Any) -> Any:
+        members = [each for each in args if isinstance(each, Deferred)]
+        family, recorder = members[0].family, self._recorder()
+        if recorder is None or any(
+            each.whole is not None
+            or each.family.has_escaped
+            or each.family.is_sealed
+            or (
+                each.family is not family
+                and (each.family.is_exact or each.family.owner is not self)
+            )
+            for each in members
+        ):
+            return None
+        if function is functional.cross_entropy:
+            request = loss.Request.of(args, kwargs)
+            return request and self._end_at_chain(recorder, request)
+        if not family.is_exact and not any(
+            self.is_wide(rows) for each in members for rows in each.family.living()
+        ):
+            return None  # nothing wide is left to wait for
+        step = rules.step_of(function, args, kwargs, family.is_exact)
+        if step is None or (family.is_exact and self._has_escaped):
+            return None
+        call, layout = step
+        if layout is members[0].rows.layout:
+            return members[0]
+        for other in {each.family for each in members} - {family}:
+            family.absorb(other)
+        tensors = [args[at] for at in call.slots]
+        operands = [each.rows if isinstance(each, Deferred) else Weight(each) for each in tensors]
+        return deferred.defer(family, Rows(call, operands, layout), tensors)
+
+    def _tiling(
+        self, request: loss.Request, logits: torch.Tensor, steps: list[Rows]
+    ) -> loss.Tiling:
+        count, width = rules.row_count(logits), logits.size(-1)
+        row_bytes = width * max([4, logits.itemsize, *(each.layout.itemsize for each in steps)])
+        rows = _core.rows_in_a_loss_tile(count, row_bytes, request.target.is_cuda)
+        calls = tuple(each.call for each in steps if each.call)
+        return loss.Tiling(calls, request.call, rows, rows * row_bytes)
+
+    def _note_loss(self, recorder: _core.Recorder, logits: torch.Tensor, held_bytes: int) -> None:
+        recorder.tape.engine.must_record = True
+        self.saved_bytes = max(self.saved_bytes, 3 * logits.nbytes - held_bytes)
+
+    def _end_at_tensor(self, recorder: _core.Recorder, request: loss.Request) -> Any:
+        logits = request.logits
+        is_worth_it = self.rule.splits_loss(_wide_bytes(logits), recorder.tape.made_bytes)
+        if not is_worth_it or not logits.is_contiguous():
+            return None
+        tiling = self._tiling(request, logits, [])
+        if tiling.rows >= len(logits):
+            return None
+        self._note_loss(recorder, logits, logits.nbytes)
+        losses = loss.exact_losses(recorder, tiling, logits, request.target, None)[-1]
+        return request.reduce(losses, None)
+
+    def _end_at_chain(self, recorder: _core.Recorder, request: loss.Request) -> Any:
+        last, family = request.logits.rows, request.logits.family
+        if not family.is_exact:
+            count = self._count_tiles(expression.behind([last], expression.has_value))
+            self._note_loss(recorder, last.layout, last.layout.nbytes)
+            return request.reduce(loss.inexact_losses(request, count), last.cut)
+        root, *steps = expression.behind([last], lambda each: each.is_attached)
+        living, tiling = family.living(), self._tiling(request, root.layout, steps)
+        rounds_alike = request.target.is_cuda or _core.fills_vectors(
+            root.layout.numel(), tiling.rows * root.layout.size(-1), torch.get_num_threads()
+        )
+        has_tanh = any(each.function in rules.TANH for each in tiling.steps)
+        # Gradients that meet must be added in the order of the user's calls.
+        has_branch = any(not each.is_attached and each not in steps for each in living)
+        if root.cut or has_branch or (has_tanh and (last.cut or not rounds_alike)):
+            del living
+            (logits,) = deferred.filled(request.logits)
+            return self._end_at_tensor(recorder, replace(request, logits=logits))
+        self._note_loss(recorder, last.layout, root.layout.nbytes)
+        logits = deferred.with_history([root], living)[0].flatten(0, -2)
+        *places, losses = loss.exact_losses(recorder, tiling, logits, *request.targets(last.cut))
+        for rows, place in zip(steps, places, strict=False):
+            if rows in living:
+                part = rows.cut.kept_part(place) if rows.cut else place
+                family.attach(rows, part.view(rows.layout.shape))
+        return request.reduce(losses, last.cut)
+
+    @property
+    def has_open_outputs(self) -> bool:
+        return any(each.living() and not each.is_sealed for each in self._families)
+
+    def seal(self) -> None:
+        """Before backward. What nothing has read is dropped, if it can be made again cheaply."""
+        with modes.without_subclasses(), torch.enable_grad():  # type: ignore[no-untyped-call]
+            for family in [each for each in self._families if each.living() and not each.is_sealed]:
+                self._seal(family)
+
+    def _seal(self, family: Family) -> None:
+        living = family.living()
+        chain = expression.behind(living, lambda _: False)
+        weights = [each for rows in chain for each in rows.operands if isinstance(each, Weight)]
+        copied_bytes = sum(each.tensor.nbytes for each in weights if not each.is_frozen)
+        sizes = sorted(e.layout.nbytes for e in chain if e.call and e.call.kind in _MAKING)
+        if family.has_escaped:
+            family.is_sealed = True
+        elif self._keeps_outputs or 2 * copied_bytes > sizes[-1]:
+            deferred.filled(*living.values())
+        else:
+            family.is_sealed = True
+            for weight in weights:
+                weight.outlast_update()
+            for rows in chain:
+                rows.value = None if rows.call else rows.value
+            if family.is_exact:
+                is_cast = any(each.call and each.call.autocast for each in chain)
+                casts = [each.tensor.nbytes for each in weights if is_cast]
+                self.dropped_bytes += sum(sizes[-2:]) + sum(casts)
+
+    def note_read(self, family: Family, values: Sequence[torch.Tensor]) -> None:
+        self._has_escaped |= family.has_escaped and any(not e.is_attached for e in family.living())
+        if not family.is_sealed:
+            return
+        self._read |= {each.untyped_storage() for each in values}
+        if modes.is_in_backward():
+            self._keeps_outputs = True
+            warnings.warn(
+                "An output that Remate had dropped was read during backward, so this step may have "
+                "gone over the budget. Later steps keep it.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
