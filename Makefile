@@ -92,8 +92,10 @@ test-install: everything example-cpp
 # Each part runs, even if an earlier one misses a target.
 bench: everything .venv/.extra-bench
 	$(BIN)/python benchmarks/language_models.py; first=$$?; \
-		$(BIN)/python benchmarks/peers.py torch $(ARGS); second=$$?; \
-		$(BIN)/python benchmarks/peers.py tensorflow $(ARGS) && exit $$((first | second))
+		$(BIN)/python benchmarks/long_contexts.py; second=$$?; \
+		$(BIN)/python benchmarks/process_memory.py; third=$$?; \
+		$(BIN)/python benchmarks/peers.py torch $(ARGS); fourth=$$?; \
+		$(BIN)/python benchmarks/peers.py tensorflow $(ARGS) && exit $$((first | second | third | fourth))
 
 gpu: .venv/.package .venv/.extra-torch .venv/.extra-dev .venv/.extra-bench
 	REMATE_TEST_DEVICE=cuda $(PYTEST) tests/torch

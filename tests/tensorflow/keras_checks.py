@@ -1,6 +1,7 @@
 """The promises, checked against the allocator and against a plain step written here."""
 
 import contextlib
+import functools
 import gc
 
 import keras
@@ -143,3 +144,9 @@ class Trainee:
 
     def check(self, budget="70%", plain_loss=None):
         self.assert_promises(self.compile(budget), self.train_plainly(loss=plain_loss))
+
+
+@functools.cache
+def mirrored():
+    """Each strategy numbers its collectives from the same start, so two in a process collide."""
+    return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])

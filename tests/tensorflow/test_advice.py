@@ -7,7 +7,7 @@ import tensorflow as tf
 from keras import layers
 
 import remate
-from keras_checks import grappler_off, state_of, twins
+from keras_checks import grappler_off, mirrored, state_of, twins
 from keras_models import Noisy, floats
 from remate.tensorflow import compile_step, function, gradients, limit_memory, profile
 
@@ -143,7 +143,7 @@ def test_the_batch_and_the_loss_of_a_step():
 
 
 def test_a_model_in_a_strategy():
-    with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+    with mirrored().scope():
         model = small_model()
     with pytest.raises(remate.UnsupportedError, match="outside the strategy's scope"):
         profile(model, "mse", X, X)
@@ -151,7 +151,7 @@ def test_a_model_in_a_strategy():
 
 
 def test_a_loop_over_replicas():
-    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+    strategy = mirrored()
     with strategy.scope():
         total = tf.Variable(
             0.0,

@@ -11,7 +11,7 @@ import pytest
 import tensorflow as tf
 
 import remate.tensorflow
-from keras_checks import CROSS_ENTROPY, grappler_off, size_of, was_recomputed
+from keras_checks import CROSS_ENTROPY, grappler_off, mirrored, size_of, was_recomputed
 from keras_models import floats, integers, perceptron
 
 pytestmark = pytest.mark.kernels
@@ -90,11 +90,11 @@ def check_way(strategy, way):
 
 @pytest.mark.parametrize("way", ["compile_step", "function", "fit"])
 def test_mirrored(way):
-    check_way(tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]), way)
+    check_way(mirrored(), way)
 
 
 def test_a_batch_that_is_not_split_is_refused():
-    model = make_model(tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]))
+    model = make_model(mirrored())
     step = remate.tensorflow.compile_step(model, CROSS_ENTROPY, model.optimizer, BUDGET)
     with pytest.raises(ValueError, match="experimental_distribute_dataset"):
         step(floats(8, 16), integers(8))

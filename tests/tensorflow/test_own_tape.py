@@ -12,7 +12,7 @@ import tensorflow as tf
 from keras import layers
 
 import remate
-from keras_checks import Trainee, handwritten
+from keras_checks import Trainee, handwritten, mirrored
 from keras_models import floats, perceptron
 from remate.tensorflow import check_step, compile_step, limit_memory
 
@@ -94,7 +94,7 @@ def test_weights_that_are_made_later_are_followed():
 
 
 def test_replicas_and_mixed_precision_are_followed():
-    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+    strategy = mirrored()
     with strategy.scope():
         model = keras.Sequential([keras.Input((4,)), layers.Dense(2, dtype="mixed_float16")])
     limit_memory(model, "1MiB")

@@ -13,6 +13,7 @@ from keras_checks import (
     CROSS_ENTROPY,
     assert_fits_alike,
     grappler_off,
+    mirrored,
     size_of,
     state_of,
     twins,
@@ -170,7 +171,7 @@ def test_validation_beside_a_training_pipeline_that_stays_full():
 
 @pytest.mark.parametrize("is_from_function", [False, True])
 def test_replicas(is_from_function):
-    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+    strategy = mirrored()
     with strategy.scope():
         plain, limited = twins(network)
     limit = limit_memory(limited, "min", verbose=0)

@@ -289,7 +289,7 @@ def test_logits_that_are_read_after_each_backward_are_within_the_budget():
         earlier = size_of(held.get(model)) if type(held.get(model)) is torch.Tensor else 0
         held[model] = logits = model(ids)
         flat(logits, labels).backward()
-        hits.setdefault(model, []).append((logits.argmax(-1) == labels).sum().item())
+        hits.setdefault(model, []).append(logits.argmax(-1).tolist())
         optimizers[0].step()
         optimizers[0].zero_grad()
         assert not earlier or model not in limits or limits[model].plan.resident_bytes > earlier
@@ -299,7 +299,7 @@ def test_logits_that_are_read_after_each_backward_are_within_the_budget():
     ours.limit = limits[ours.models[0]] = limit_memory(ours.models[0], "min", verbose=0)
     ours.run(is_within_budget=True)
     assert ours.peak + LOGIT_BYTES <= ours.budget_bytes
-    assert len(hits[ours.models[0]]) > 1
+    assert hits[ours.models[0]] == hits[plain.run().models[0]]
 
 
 @pytest.mark.parametrize("change", [lambda weight: weight, lambda weight: weight.data])

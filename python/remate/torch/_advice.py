@@ -30,8 +30,9 @@ def check_parameters(model: torch.nn.Module) -> None:
         own = private.local_part(parameter)
         if private.has_own_dispatch(own) and not private.inner_tensors(own):
             raise UnsupportedError(
-                f"the parameter '{name}' is a {type(own).__name__}, which does not say what tensors "
-                "hold its data: give that class a __tensor_flatten__, or load the model without it"
+                f"the parameter '{name}' is a {type(own).__name__}, which does not say what "
+                "tensors hold its data: give that class a __tensor_flatten__, or load the model "
+                "without it"
             )
 
 

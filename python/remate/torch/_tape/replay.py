@@ -38,7 +38,7 @@ class Replay:
                 self._handles.append(nodes[number].register_prehook(hook))
 
     def confirm(self, result: Any) -> None:
-        """Once backward has returned. The gradients that `grad` returns are the caller's to hold."""
+        """Once backward has returned. The gradients that `grad` returns are the caller's."""
         if gradients := private.tensors_in(result):
             self._tape.leave(gradients)
             self._tape.engine.loop.has_loose_gradients = True

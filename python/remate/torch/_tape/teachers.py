@@ -50,7 +50,7 @@ class SideCall:
         for reference, start, size in self.inputs:
             if (storage := reference()) is not None and tape.counted_bytes(storage) < size:
                 stand_in = torch.empty(0, dtype=torch.uint8, device=storage.device)
-                found.append(stand_in.set_(storage, start, (size,)))
+                found.append(stand_in.set_(storage, start, (size,), (1,)))
         return found
 
     def shares_with(self, tape: Tape) -> bool:
@@ -84,7 +84,7 @@ class Teachers:
                 [_place_of(each) for each in tensors if _ops.is_plain(each)],
                 batch_size_of(shapes),
                 module.training or not any(each.requires_grad for each in module.parameters()),
-                tape and weakref.ref(tape.pending[-1]),
+                None if tape is None else weakref.ref(tape.pending[-1]),
             )
             call.touch(tensors)
             self._calls = {key: each for key, each in self._calls.items() if each.module()}

@@ -1,4 +1,4 @@
-"""Measures the user's loss, which a trace of the model does not have, the first time that it runs."""
+"""Measures the user's loss, which a trace of the model does not have, when it first runs."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

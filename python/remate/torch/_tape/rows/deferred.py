@@ -35,7 +35,7 @@ class Owner(Protocol):
 
 
 class Family:
-    """Deferred tensors that are made of each other. They may be views, so they are made together."""
+    """Deferred tensors that come from each other. Some may be views, so all are made together."""
 
     def __init__(self, owner: Owner, is_exact: bool) -> None:
         self.owner, self.is_exact = owner, is_exact
@@ -100,7 +100,7 @@ class Family:
 
 @contextlib.contextmanager
 def _as_in_forward() -> Iterator[None]:
-    with torch.inference_mode(False), torch.enable_grad():  # type: ignore[no-untyped-call]
+    with torch.inference_mode(False), torch.enable_grad():
         yield
 
 
@@ -158,7 +158,7 @@ def _filled(tensor: torch.Tensor) -> torch.Tensor:
             return _numbers_of(tensor)
         tensor.family.fill(tensor)
     is_left = isinstance(tensor, Deferred) and tensor.whole is not None
-    return tensor.whole if is_left else tensor  # type: ignore[attr-defined,no-any-return]
+    return tensor.whole if is_left else tensor  # type: ignore[attr-defined]
 
 
 def filled(*arguments: Any) -> tuple[Any, ...]:
@@ -182,7 +182,7 @@ class _PassOn(torch.autograd.Function):
 
     @classmethod
     def run(cls, history: torch.Tensor | None, make: Callable[[], torch.Tensor]) -> torch.Tensor:
-        return cls.apply(history, make)  # type: ignore[no-any-return,no-untyped-call]
+        return cls.apply(history, make)  # type: ignore[no-any-return]
 
     @staticmethod
     def forward(ctx: Any, _history: torch.Tensor | None, make: Callable[[], torch.Tensor]) -> Any:
@@ -190,7 +190,7 @@ class _PassOn(torch.autograd.Function):
         return make()
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor | None) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, gradient: torch.Tensor | None) -> Any:
         return gradient, None
 
 
@@ -216,7 +216,7 @@ class _Pending(torch.autograd.Function):
         return _blank(rows, call.device)
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor | None) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, gradient: torch.Tensor | None) -> Any:
         def leaf(operand: Rows | Weight, is_wanted: bool) -> torch.Tensor:
             if isinstance(operand, Weight):
                 return operand.read().detach().requires_grad_(is_wanted)
@@ -228,7 +228,7 @@ class _Pending(torch.autograd.Function):
         if gradient is None:
             return None, None, *(None for _ in wanted)
         leaves, is_recorded = [*map(leaf, ctx.operands, wanted)], torch.is_grad_enabled()
-        with torch.enable_grad():  # type: ignore[no-untyped-call]
+        with torch.enable_grad():
             result = ctx.call(*leaves)
         learning = [each for each in leaves if each.requires_grad]
         found = iter(torch.autograd.grad(result, learning, gradient, create_graph=is_recorded))
@@ -237,4 +237,4 @@ class _Pending(torch.autograd.Function):
 
 def defer(family: Family, rows: Rows, tensors: Sequence[torch.Tensor]) -> Deferred:
     """`tensors` are the operands, as the user's code has them."""
-    return family.add(_Pending.apply(rows, rows.call, *tensors), rows)  # type: ignore[no-untyped-call]
+    return family.add(_Pending.apply(rows, rows.call, *tensors), rows)

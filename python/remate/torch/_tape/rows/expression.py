@@ -179,7 +179,7 @@ def whole(rows: Rows, operands: list[torch.Tensor]) -> torch.Tensor:
 def by_tiles(
     targets: Sequence[Rows], count: int, kept: torch.Tensor | None = None
 ) -> list[torch.Tensor]:
-    """These are ordinary calls, so the plan may keep or repeat each tile, and backward has tiles."""
+    """These are ordinary calls, so backward has tiles too, and the plan may repeat each one."""
     values = ((each, each.value) for each in behind(targets, has_value))
     sources = {
         rows: (value.flatten(0, -2) if value.dim() > 1 else value).chunk(count)

@@ -17,13 +17,13 @@ from remate.torch._tape.rows.expression import Call, Kind, Rows
 
 aten = torch.ops.aten
 NODE_NAME = "TiledCrossEntropyBackward"
-_READS_RESULT = {
+_READS_RESULT: dict[str, Any] = {
     "LogSoftmaxBackward0": lambda given, result: aten._log_softmax_backward_data(
         given, result, 1, result.dtype
     ),
     "TanhBackward0": aten.tanh_backward,
 }
-_OPTIONS = "weight size_average ignore_index reduce reduction label_smoothing".split()
+_OPTIONS = ["weight", "size_average", "ignore_index", "reduce", "reduction", "label_smoothing"]
 _TILES_IN_A_LOSS = 3  # a cast, the log-probabilities and another cast
 
 
@@ -95,7 +95,7 @@ def _operand_of(node: Any) -> list[GradientEdge]:
 
 @dataclass(frozen=True)
 class Tiling:
-    """The calls from the logits that exist to each row's loss. Each step makes one autograd node."""
+    """The calls from the logits that exist to each row's loss. Each step is one autograd node."""
 
     steps: tuple[Call, ...]
     loss: Call
@@ -123,7 +123,7 @@ class Tiling:
             return torch.cat([self.chain(*tile) for tile in self._tiles(logits, target, kept)])
 
     def nodes(self, logits: torch.Tensor, target: torch.Tensor, kept: Any) -> list[Any]:
-        with torch.enable_grad():  # type: ignore[no-untyped-call]
+        with torch.enable_grad():
             return _nodes_behind(self.chain(logits.detach().requires_grad_(), target, kept))
 
     def gradient(self, inputs: Sequence[Any], given: Sequence[torch.Tensor | None]) -> torch.Tensor:
@@ -192,7 +192,7 @@ def exact_losses(
     losses = apart.call(tiling.losses, (logits, target, kept), None)
     places = [deferred.hollow(logits.shape, dtype, logits.device) for dtype in dtypes]
     recorder.take_results([losses, *places])
-    results: tuple[torch.Tensor, ...] = TiledCrossEntropy.apply(  # type: ignore[no-untyped-call]
+    results: tuple[torch.Tensor, ...] = TiledCrossEntropy.apply(
         logits, target, kept, tiling, functools.partial(tuple, [*places, losses])
     )
     recorder.take_results([])  # so the node is known as this pass's

@@ -238,7 +238,7 @@ class Splitter:
 
     def seal(self) -> None:
         """Before backward. What nothing has read is dropped, if it can be made again cheaply."""
-        with modes.without_subclasses(), torch.enable_grad():  # type: ignore[no-untyped-call]
+        with modes.without_subclasses(), torch.enable_grad():
             for family in [each for each in self._families if each.living() and not each.is_sealed]:
                 self._seal(family)
 
