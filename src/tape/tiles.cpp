@@ -46,6 +46,12 @@ int TileRule::count_tiles(std::int64_t rows, std::int64_t width, Bytes bytes) co
   return count;
 }
 
+bool head_gains_by_tiles(int count, Bytes logit_bytes, Bytes loss_bytes, Bytes learning_bytes) {
+  // A tile's loss holds three tensors, and its weights' gradients are added to the others' in a
+  // copy.
+  return 3 * loss_bytes / count + 2 * learning_bytes < logit_bytes;
+}
+
 std::int64_t rows_in_a_loss_tile(std::int64_t rows, Bytes row_bytes, bool is_gpu) {
   constexpr std::int64_t aligned_rows = 16;
   const Bytes cache_bytes = is_gpu ? 16 << 20 : 512 << 10;

@@ -31,6 +31,10 @@ class TileRule {
   bool has_split_loss_ = false;
 };
 
+// Whether a head takes less in so many tiles than if its logits exist once. `loss_bytes` are theirs
+// in the type of the loss, and `learning_bytes` those of its weights that get a gradient.
+bool head_gains_by_tiles(int count, Bytes logit_bytes, Bytes loss_bytes, Bytes learning_bytes);
+
 // Each tile starts as well aligned as the whole does, since a GPU's sums depend on that.
 std::int64_t rows_in_a_loss_tile(std::int64_t rows, Bytes row_bytes, bool is_gpu);
 

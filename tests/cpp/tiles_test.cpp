@@ -48,6 +48,12 @@ TEST(Tiles, ABudgetThatAPlanHasSetChangesNoCount) {
   EXPECT_EQ(rule.count_tiles(4096, 4096, 64 * mebibyte), 32);
 }
 
+TEST(Tiles, AHeadIsWholeIfItsTilesWouldTakeMore) {
+  EXPECT_TRUE(head_gains_by_tiles(8, 800, 800, 100));
+  EXPECT_FALSE(head_gains_by_tiles(2, 800, 800, 0));
+  EXPECT_FALSE(head_gains_by_tiles(8, 800, 800, 300));
+}
+
 TEST(Tiles, ALossTileIsAlignedAndThereAreAtMost64) {
   EXPECT_EQ(rows_in_a_loss_tile(1024, 200'000, false), 16);
   EXPECT_EQ(rows_in_a_loss_tile(1025, 200'000, false), 32);

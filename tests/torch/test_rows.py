@@ -3,6 +3,7 @@
 import copy
 import pickle
 import types
+import weakref
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from torch.nn import functional
 
 import remate
 from remate.torch import limit_memory, measure
-from torch_checks import any_device, differences, size_of, was_recomputed
+from torch_checks import any_device, differences, on_device, size_of, was_recomputed
 from torch_loops import Training, compare, descend
 from torch_models import DEVICE
 
@@ -181,6 +182,22 @@ def hooked(model, ids, labels):
     return flat(logits, labels)
 
 
+def written_after_the_loss(model, ids, labels):
+    logits = model(ids)
+    loss = flat(logits, labels)
+    logits.data.div_(0.1)
+    loss = loss + flat(logits, labels)
+    with torch.no_grad():
+        logits[..., 0] = -1e4
+    return loss
+
+
+def weakly_held(model, ids, labels):
+    logits = model(ids) * 0.3
+    reference = weakref.ref(logits)
+    return flat(logits, labels) + reference().square().mean()
+
+
 def twice_backward(model, ids, labels):
     logits = model(ids)
     flat(logits, labels).backward(retain_graph=True)
@@ -196,6 +213,8 @@ OTHER_USES = [
     with_a_gradient_penalty,
     for_some_weights,
     hooked,
+    written_after_the_loss,
+    weakly_held,
     twice_backward,
     lambda model, ids, labels: Squash.apply(model(ids)),
     lambda model, ids, labels: Squash.apply((model(ids) * 0.3).view(-1, WORDS)),
@@ -209,6 +228,53 @@ OTHER_USES = [
 def test_any_other_use_of_the_logits_keeps_the_bits_and_the_budget(loss):
     _, ours = compare([Speaker()], batch_of(), descend(loss), "min")
     assert ours.peak > LOGIT_BYTES
+
+
+@pytest.mark.parametrize("is_read_first", [False, True])
+def test_the_logits_gradient_can_be_asked_for_after_the_loss(is_read_first):
+    def step(models, optimizers, ids, labels):
+        logits = models[0](ids)
+        loss = flat(logits, labels)
+        if is_read_first:
+            logits.argmax(-1)
+        (gradient,) = torch.autograd.grad(loss, logits, retain_graph=True)
+        scale = gradient.abs().max().item()
+        del gradient
+        logits.register_hook(lambda given: given / scale)
+        descend(lambda _: loss)(models, optimizers)
+
+    compare([Speaker()], batch_of(), step, "min", optimizer=torch.optim.SGD)
+
+
+@pytest.mark.parametrize("exact", [True, False])
+@pytest.mark.parametrize("asks_backward", [False, True])
+def test_a_gradient_that_tiles_have_bypassed_is_refused_and_exists_in_the_next_step(
+    exact, asks_backward
+):
+    def gradient_of(model):
+        logits = model(ids) * 0.3
+        loss = flat(logits, labels)
+        if not asks_backward:
+            logits.retain_grad()
+        loss.backward(inputs=[logits] if asks_backward else None)
+        return logits.grad
+
+    model, (ids, labels) = on_device((Speaker().to(DEVICE), batch_of()))
+    expected = gradient_of(model)
+    limit_memory(model, "min", exact=exact, verbose=0)
+    with pytest.raises(remate.UnsupportedError, match="run the step again"):
+        gradient_of(model)
+    assert torch.equal(gradient_of(model), expected)
+
+
+def test_attributes_outlast_the_first_read():
+    model = Speaker().to(DEVICE)
+    limit_memory(model, "min", verbose=0)
+    logits = model(batch_of()[0].to(DEVICE))
+    logits.tag = "mine"
+    assert type(logits) is not torch.Tensor
+    logits.sum()
+    assert type(logits) is torch.Tensor and vars(logits) == {"tag": "mine"}
 
 
 def test_a_row_that_is_cut_away_may_overflow():
@@ -294,8 +360,8 @@ def test_logits_that_are_read_after_each_backward_are_within_the_budget():
         optimizers[0].zero_grad()
         assert not earlier or model not in limits or limits[model].plan.resident_bytes > earlier
 
-    limits = {}
-    plain, ours = (Training([Speaker()], batch_of(), step, torch.optim.AdamW) for _ in range(2))
+    limits, setup = {}, ([Speaker()], batch_of())
+    plain, ours = (Training(*setup, step, torch.optim.AdamW) for _ in range(2))
     ours.limit = limits[ours.models[0]] = limit_memory(ours.models[0], "min", verbose=0)
     ours.run(is_within_budget=True)
     assert ours.peak + LOGIT_BYTES <= ours.budget_bytes
@@ -324,10 +390,29 @@ def test_logits_that_a_hook_reads_in_backward_are_right_and_are_kept_from_then_o
         loss.register_hook(lambda _: seen.append(logits.sum()))
         loss.backward()
 
-    with pytest.warns(RuntimeWarning, match="read during backward"):
+    with pytest.warns(RuntimeWarning, match="had no room for them"):
         step()
     step()
     assert seen == [expected] * 2
+
+
+@pytest.mark.parametrize("exact", [True, False])
+def test_a_read_that_has_no_room_is_reported_and_then_planned_for(exact):
+    model, (ids, labels), held = Speaker(is_frozen=True), batch_of(), []
+    expected, limit = model(ids), limit_memory(model, "min", exact=exact, verbose=0)
+
+    def step():
+        held.append(model(ids))
+        flat(held[-1], labels).backward()
+
+    for _ in range(2):
+        step()
+    assert limit.plan.resident_bytes < LOGIT_BYTES
+    with pytest.warns(RuntimeWarning, match="had no room for them"):
+        assert torch.equal(held[0], expected)
+    held.clear()
+    step()
+    assert limit.plan.resident_bytes > LOGIT_BYTES
 
 
 def gradients_of(model, loss, batch, **limit):
@@ -341,7 +426,7 @@ def gradients_of(model, loss, batch, **limit):
         added = measure(lambda: loss(model, *batch).backward()).added_bytes
         if limit:
             assert added + size_of([*model.parameters()], batch) <= found.limit.plan.budget_bytes
-        found.gradients = [each.grad for each in model.parameters() if each.requires_grad]
+        found.gradients = [each.grad for each in model.parameters() if each.grad is not None]
         found.peak = max(found.peak, added - size_of(found.gradients))
     return found
 
@@ -357,7 +442,7 @@ def test_with_exact_off_the_logits_never_exist(name):
     plain = gradients_of(model, LOSSES[name], batch)
     ours = gradients_of(model, LOSSES[name], batch, budget="min", exact=False, verbose=0)
     assert ours.peak < 0.3 * 4 * LOGIT_BYTES
-    assert_close(ours, plain, 2e-2 if "bf16" in name or name == "upcast" else 1e-5)
+    assert_close(ours, plain, 5e-3 if "bf16" in name or name == "upcast" else 1e-5)
 
 
 @pytest.mark.parametrize("loss", OTHER_USES)
@@ -375,18 +460,36 @@ def test_with_exact_off_a_wide_layer_runs_by_tiles():
     assert_close(ours, exact)
 
 
-def test_a_deferred_layer_reads_its_input_as_it_was():
+def with_its_input_overwritten(layer, x):
+    wide = layer.requires_grad_(False).gate(x)
+    x += 1
+    return layer.down(wide.relu()) + x
+
+
+def with_a_view_overwritten(layer, x):
+    wide = layer.gate(x).relu()
+    narrow = layer.down(wide)
+    rows = narrow.view(-1, WIDTH)
+    rows += x.view(-1, WIDTH)
+    return narrow
+
+
+def with_one_matrix_for_both(layer, x):
+    gate, up = functional.linear(x, torch.cat([layer.gate.weight, layer.up.weight])).chunk(2, -1)
+    return layer.down(gate.sigmoid() * up + layer.gate.bias[None])
+
+
+@pytest.mark.parametrize(
+    "run", [with_its_input_overwritten, with_a_view_overwritten, with_one_matrix_for_both]
+)
+def test_a_wide_layer_that_is_written_otherwise(run):
     def loss(model, ids, _):
-        x, layer = model.layers[0](model.embedding(ids)), model.layers[1].requires_grad_(False)
-        wide = layer.gate(x)
-        x += 1
-        return (layer.down(wide.relu()) + x).square().mean()
+        return run(model.layers[1], model.embedding(ids) * 2).square().mean()
 
     model, batch = Speaker(words=32, inner=512), batch_of(32, 2048)
     ours = gradients_of(model, loss, batch, budget="min", exact=False, verbose=0)
-    ours.gradients = [each for each in ours.gradients if each is not None]
     plain = gradients_of(model, loss, batch)
-    plain.gradients = [each for each in plain.gradients if each is not None]
+    assert ours.peak < 0.3 * plain.peak
     assert_close(ours, plain)
 
 

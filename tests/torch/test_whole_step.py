@@ -346,3 +346,17 @@ def test_check_step_sees_a_limit_fail():
         check_step(limit, trainee.x)
     with pytest.raises(ValueError, match="did not train"):
         check_step(limit_memory(trainee.model, "70%"), lambda: None)
+
+
+def test_a_view_that_is_read_after_its_base_was_written_to():
+    """Autograd then gives the view a new node, with a later number than its reader's."""
+
+    def loss(model, x):
+        hidden = model(x)
+        view = hidden.view(-1)
+        hidden += 1
+        return view.square().mean()
+
+    model = nn.Sequential(*(each for _ in range(8) for each in (nn.Linear(64, 64), nn.Tanh())))
+    plain, ours = compare([model[:-1]], [torch.randn(2048, 64)], descend(loss), "min")
+    assert ours.peak < 0.7 * plain.peak

@@ -261,6 +261,8 @@ void bind_tiles(nb::module_& module) {
       .def("count_tiles", &TileRule::count_tiles, "rows"_a, "width"_a, "bytes"_a);
   module.def("rows_in_a_loss_tile", &tape::rows_in_a_loss_tile, "rows"_a, "row_bytes"_a,
              "is_gpu"_a);
+  module.def("head_gains_by_tiles", &tape::head_gains_by_tiles, "count"_a, "logit_bytes"_a,
+             "loss_bytes"_a, "learning_bytes"_a);
   module.def("fills_vectors", &tape::fills_vectors, "elements"_a, "tile_elements"_a, "threads"_a);
 }
 

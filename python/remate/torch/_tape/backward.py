@@ -2,6 +2,9 @@
 
 import bisect
 import functools
+import heapq
+import itertools
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -53,6 +56,23 @@ def _is_leaf(node: Any) -> bool:
     return hasattr(node, "variable")
 
 
+def _in_running_order(nodes: list[Any], edges: dict[Any, Sequence[Edge]]) -> list[Any]:
+    """The latest node runs first, of those that have all their gradients.
+
+    A view whose base was written to gets a new node, which is later than that of its reader.
+    """
+    places = {node: (-private.number_of(node), at) for at, node in enumerate(nodes)}
+    missing = Counter(following for node in nodes for following, _ in edges[node])
+    ready, order = sorted(places[node] for node in nodes if not missing[node]), []
+    while ready:
+        order.append(nodes[heapq.heappop(ready)[1]])
+        for following, _ in edges[order[-1]]:
+            missing[following] -= 1
+            if not missing[following] and following in places:
+                heapq.heappush(ready, places[following])
+    return order
+
+
 class Walk:
     """The part of one backward that belongs to a tape."""
 
@@ -75,10 +95,9 @@ class Walk:
             if is_ours or any(following in leading for following, _ in edges):
                 leading.add(node)
         own = (node for node in leading & self._running if not _is_leaf(node))
-        self._nodes = sorted(
-            (node for node in own if self._owner(node) or private.number_of(node) not in claimed),
-            key=private.number_of,
-            reverse=True,
+        self._nodes = _in_running_order(
+            [node for node in own if self._owner(node) or private.number_of(node) not in claimed],
+            self._edges,
         )
         involved = set(map(self._owner, self._nodes))
         self.passes = [each for each in tape.passes if each in involved]
@@ -134,13 +153,13 @@ class Walk:
         self._seed(flow)
         uses = {number: use for each in self.passes for number, use in each.functions().items()}
         numbers = sorted(uses)
-        later = float("inf")
+        ends = dict(itertools.pairwise([*sorted(map(private.number_of, self._nodes)), math.inf]))
         for position, node in enumerate(self._nodes):
             given, number = flow.take(node), private.number_of(node)
             stage = _Stage([each.storage for each in given if each])
             # Functions inside a custom Function take the numbers up to the next node's.
             inner = numbers[
-                bisect.bisect_left(numbers, number) : bisect.bisect_left(numbers, later)
+                bisect.bisect_left(numbers, number) : bisect.bisect_left(numbers, ends[number])
             ]
             wanted = [
                 gradient_layout(edge, device) if self._is_wanted(edge) else None
@@ -173,7 +192,6 @@ class Walk:
                 may_write=is_foreign,
                 reuses_saved=is_loss and any(given),
             )
-            later = number
         backward.gradient_bytes, backward.keeps_graph = flow.sizes, self.request.keeps_graph
         backward.tangents, backward.lasting = flow.tangents, flow.lasting
         return backward, flow.leaves

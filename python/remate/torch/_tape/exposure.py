@@ -6,6 +6,7 @@ import torch
 
 from remate.torch import _ops
 from remate.torch._compat import private
+from remate.torch._tape.rows import deferred
 from remate.torch._tape.tape import Tape
 
 _LASTING_NAMES = ("numpy", "__array__", "__dlpack__", "untyped_storage", "storage")
@@ -24,6 +25,7 @@ def note(tape: Tape, function: Any, tensor: torch.Tensor) -> None:
     if function in _IS_LASTING:
         tape.expose([tensor], _IS_LASTING[function])
     elif tensor.grad_fn is not None:
+        deferred.check_gradient_exists(tensor.grad_fn)
         number = private.number_of(tensor.grad_fn)
         for owner in (each for each in tape.pending if each.has_node(number)):
             size = _ops.bytes_of(tensor) if function is torch.Tensor.retain_grad else None

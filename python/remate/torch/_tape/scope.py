@@ -273,9 +273,11 @@ class _FunctionMode(TorchFunctionMode):
             return func(*args, **kwargs) if kwargs else func(*args)
         if func in rules.PRODUCTS and _core.is_recording_plainly():
             return _call_split(native.thread.recorder, func, args, kwargs or {})
-        if deferred.Deferred in types and (func in BACKWARD_CALLS or func in exposure.CALLS):
-            args = _handle(deferred.filled, args, {})
-        return _handle(func, args, {} if kwargs is None else kwargs)
+        kwargs = {} if kwargs is None else kwargs
+        if (func in BACKWARD_CALLS or func in exposure.CALLS) and deferred.is_among(args, kwargs):
+            *args, given = _handle(deferred.filled, (*args, [*kwargs.values()]), {})
+            kwargs.update(zip([*kwargs], given, strict=True))
+        return _handle(func, args, kwargs)
 
 
 modes.never_compile(_FunctionMode.__torch_function__)
@@ -418,6 +420,8 @@ def _backward(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return func(*args, **kwargs)
     with modes.suspended():
         request = request_of(func, args, kwargs)
+    for node, _ in (request and request.targets) or ():
+        deferred.check_gradient_exists(node)
     if request and request.creates_graph and not request.refusal:
         return _record_backward(tapes, request, func, args, kwargs)
     for tape in tapes:

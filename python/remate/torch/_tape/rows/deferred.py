@@ -9,6 +9,8 @@ from typing import Any, Protocol
 
 import torch
 
+from remate._errors import UnsupportedError
+from remate.torch import _ops
 from remate.torch._compat import modes, private
 from remate.torch._tape.rows import expression
 from remate.torch._tape.rows.expression import Call, Rows, Weight
@@ -20,6 +22,8 @@ _METADATA = {
     *(getattr(torch.Tensor, name) for name in _METHODS.split()),
     torch.is_floating_point,
 }
+_OWN_ATTRIBUTES = "family", "rows", "whole"
+_BYPASSED = "remate bypassed"
 
 
 class Owner(Protocol):
@@ -30,6 +34,8 @@ class Owner(Protocol):
         """1 if they are to be made whole."""
 
     def is_wide(self, rows: Rows) -> bool: ...
+
+    def stop_chains(self) -> None: ...
 
     def note_read(self, family: Family, values: Sequence[torch.Tensor]) -> None: ...
 
@@ -58,35 +64,66 @@ class Family:
         for rows, tensor in other.living().items():
             self.add(tensor, rows)
 
-    def replace(self, tensor: Deferred, other: torch.Tensor) -> None:
+    def replace(self, tensor: Deferred, other: torch.Tensor) -> torch.Tensor:
         """The user's object becomes the other one, unless something else refers to its insides."""
-        del self.members[tensor.rows]
-        for each in (lambda: other, lambda: other.view_as(other)):
-            with contextlib.suppress(RuntimeError):
-                return torch.utils.swap_tensors(tensor, each())  # type: ignore[no-untyped-call,no-any-return]
-        tensor.whole = other
-        return None
+        rows = tensor.rows
+        del self.members[rows]
+        is_swapped = _swap(tensor, other) or _swap(tensor, other.view_as(other))
+        if not is_swapped:
+            tensor.whole = other
+        result = tensor if is_swapped else other
+        if rows.is_bypassed and result.grad_fn is not None:
+            result.grad_fn.metadata[_BYPASSED] = self.owner
+        return result
 
     def attach(self, rows: Rows, history: torch.Tensor) -> None:
-        """Gives it another place in autograd's graph."""
+        """Gives it a place beside a tiled loss, for the calls that read it later."""
         tensor = self.living()[rows]
-        rows.is_attached, rows.history = True, history
-        self.replace(tensor, stand_for(rows, history))
+        rows.is_attached, rows.is_bypassed, rows.history = True, True, history
+        del self.members[rows]
+        _swap(tensor, stand_for(rows, history))
         self.add(tensor, rows)
 
     def fill(self, wanted: Deferred) -> None:
         living = self.living()
         if not self.is_exact and not self.has_escaped and not self.owner.is_wide(wanted.rows):
             living = {rows: each for rows, each in living.items() if not self.owner.is_wide(rows)}
+        bases = [*dict.fromkeys(rows.base for rows in living)]
+        count = 1 if self.has_escaped else self.owner.tiles_for(bases)
+
+        def make(rows: Rows, operands: list[torch.Tensor]) -> torch.Tensor:
+            value = self._value_in_place(rows, operands, living.get(rows))
+            return self.replace(living[rows], value) if rows in living else value
+
         with _as_in_forward():
-            if not self.has_escaped and (count := self.owner.tiles_for([*living])) > 1:
-                pairs = zip(living, expression.by_tiles([*living], count), strict=True)
-                values = [value.view(rows.layout.shape) for rows, value in pairs]
-            else:
-                values = with_history([*living], living)
-            self.owner.note_read(self, values)
-            for tensor, value in zip(living.values(), values, strict=True):
-                self.replace(tensor, value)
+            tiled = (
+                dict(zip(bases, expression.by_tiles(bases, count), strict=True))
+                if count > 1
+                else {}
+            )
+            for rows, value in tiled.items():
+                rows.value = value.view(rows.layout.shape)
+            self.owner.note_read(self, expression.evaluate([*living], make))
+        for rows in tiled:  # the user's code may write to it
+            rows.value = None
+
+    def _value_in_place(
+        self, rows: Rows, operands: list[torch.Tensor], tensor: Deferred | None
+    ) -> torch.Tensor:
+        if not rows.is_attached:
+            return expression.whole(rows, operands)
+        with torch.no_grad():
+            value = expression.whole(rows, operands)
+        if tensor is None or self.has_escaped or rows.is_bypassed:
+            is_moved = (
+                self.has_escaped and tensor is not None
+            )  # a Function may have marked it dirty
+            return in_place_of(tensor if is_moved else rows.history, value)
+        # A hook that comes after the loss must see the loss's gradient, so the node is the same.
+        assert rows.history is not None
+        with modes.suspended():
+            rows.history.data = value
+        return rows.history
 
     def escape(self) -> None:
         """Code that has taken a tensor's place in the graph already gets its numbers alone."""
@@ -95,7 +132,7 @@ class Family:
             values = [each.detach() for each in expression.evaluate(living, expression.whole)]
         self.owner.note_read(self, values)
         for rows, value in zip(living, values, strict=True):
-            rows.value, rows.is_attached = value, True
+            rows.value, rows.is_attached, rows.is_lent = value, True, False
 
 
 @contextlib.contextmanager
@@ -104,15 +141,24 @@ def _as_in_forward() -> Iterator[None]:
         yield
 
 
-def with_history(targets: Sequence[Rows], living: dict[Rows, Deferred]) -> list[torch.Tensor]:
-    def make(rows: Rows, operands: list[torch.Tensor]) -> torch.Tensor:
-        if not rows.is_attached:
-            return expression.whole(rows, operands)
-        with torch.no_grad():
-            value = expression.whole(rows, operands)
-        return in_place_of(living.get(rows, rows.history), value)
+def _swap(tensor: Deferred, other: torch.Tensor) -> bool:
+    users = {name: each for name, each in vars(tensor).items() if name not in _OWN_ATTRIBUTES}
+    try:
+        torch.utils.swap_tensors(tensor, other)  # type: ignore[no-untyped-call]
+    except RuntimeError:
+        return False
+    vars(tensor).update(users)
+    return True
 
-    return expression.evaluate(targets, make)
+
+def check_gradient_exists(node: Any) -> None:
+    """For code that asks for the gradient which reaches an autograd node."""
+    if node is not None and (owner := node.metadata.get(_BYPASSED)):
+        owner.stop_chains()
+        raise UnsupportedError(
+            "this tensor has no gradient of its own, since Remate ran the calls after it by tiles: "
+            "add the hook before those calls, or run the step again, as they will now run whole"
+        )
 
 
 class Deferred(torch.Tensor):
@@ -159,6 +205,10 @@ def _filled(tensor: torch.Tensor) -> torch.Tensor:
         tensor.family.fill(tensor)
     is_left = isinstance(tensor, Deferred) and tensor.whole is not None
     return tensor.whole if is_left else tensor  # type: ignore[attr-defined]
+
+
+def is_among(args: Any, kwargs: dict[str, Any]) -> bool:
+    return any(isinstance(each, Deferred) for each in _ops.tensors_among(args, [*kwargs.values()]))
 
 
 def filled(*arguments: Any) -> tuple[Any, ...]:

@@ -112,6 +112,10 @@ class Rows:
     """Autograd's graph has its place already, so only its numbers are missing."""
     history: torch.Tensor | None = None
     """An empty tensor in that place."""
+    is_lent: bool = False
+    """A loss has saved its value, so any other reader gets a copy."""
+    is_bypassed: bool = False
+    """Later calls have run by tiles, and their gradient will not pass through it."""
     number: int = field(default_factory=_numbers.__next__)
 
     @staticmethod
@@ -122,6 +126,12 @@ class Rows:
     @property
     def parents(self) -> list[Rows]:
         return [each for each in self.operands if isinstance(each, Rows)]
+
+    @property
+    def base(self) -> Rows:
+        """The one that it may be a view of."""
+        is_view = self.call and self.call.kind in (Kind.RESHAPE, Kind.CUT)
+        return self.parents[0].base if is_view else self
 
     @property
     def cut(self) -> Rows | None:
@@ -171,7 +181,7 @@ def evaluate(
 
 def whole(rows: Rows, operands: list[torch.Tensor]) -> torch.Tensor:
     if rows.value is not None:
-        return rows.value
+        return rows.value.clone() if rows.is_lent else rows.value
     assert rows.call is not None
     return rows.call(*operands)
 
@@ -180,7 +190,10 @@ def by_tiles(
     targets: Sequence[Rows], count: int, kept: torch.Tensor | None = None
 ) -> list[torch.Tensor]:
     """These are ordinary calls, so backward has tiles too, and the plan may repeat each one."""
-    values = ((each, each.value) for each in behind(targets, has_value))
+    chain = behind(targets, has_value)
+    for parent in (each for rows in chain if rows.value is None for each in rows.parents):
+        parent.is_bypassed = parent.call is not None
+    values = ((each, each.value) for each in chain)
     sources = {
         rows: (value.flatten(0, -2) if value.dim() > 1 else value).chunk(count)
         for rows, value in values
@@ -198,4 +211,9 @@ def by_tiles(
 
         return evaluate(targets, make)
 
-    return [torch.cat(parts) for parts in zip(*map(tiles_at, range(count)), strict=True)]
+    was_cached = torch.is_autocast_cache_enabled()
+    try:  # the tiles' gradients would meet at a weight's cached cast, in half precision
+        torch.set_autocast_cache_enabled(False)
+        return [torch.cat(parts) for parts in zip(*map(tiles_at, range(count)), strict=True)]
+    finally:
+        torch.set_autocast_cache_enabled(was_cached)

@@ -27,6 +27,7 @@ _OTHER_ELEMENTWISE = _named(
     "__add__ __radd__ __sub__ __rsub__ __neg__ __pow__"
 )
 _RESHAPES = _named("view reshape flatten contiguous")
+_CHUNKS = _named("chunk")
 PRODUCTS = {functional.linear: (0, 1), torch.addmm: (1, 2)}
 """The positions of the rows and of the weight."""
 
@@ -38,6 +39,10 @@ def is_usual(tensor: torch.Tensor) -> bool:
 
 def row_count(tensor: torch.Tensor) -> int:
     return math.prod(tensor.shape[:-1])
+
+
+def _is_one_row(tensor: torch.Tensor) -> bool:
+    return tensor.dim() <= 2 and row_count(tensor) == 1
 
 
 def _is_slicing(index: Any) -> bool:
@@ -68,7 +73,7 @@ def _kind_of(function: Any, args: Sequence[Any], is_exact: bool) -> Kind | None:
         )
     is_aligned = all(each.shape == deferred[0].shape for each in deferred)
     is_known = function in _SCALINGS or function in _OTHER_ELEMENTWISE
-    is_by_rows = is_known and is_aligned and all(each.dim() <= 1 for each in others)
+    is_by_rows = is_known and is_aligned and all(map(_is_one_row, others))
     return Kind.ELEMENTWISE if is_by_rows else None
 
 
@@ -109,6 +114,19 @@ def _layout_after(call: Call, args: Sequence[Any]) -> torch.Tensor | None:
     is_alike = sample.device == call.device and sample.size(-1) == first.size(-1)
     is_real = is_alike and sample.is_floating_point()
     return torch.empty(first.shape, dtype=sample.dtype, device="meta") if is_real else None
+
+
+def columns_of(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Call]:
+    """A call for each result of a `chunk` along the last dimension, as a fused gate has."""
+    given = dict(zip(("input", "chunks", "dim"), args, strict=False)) | kwargs
+    tensor, count = given.get("input"), given.get("chunks")
+    if function not in _CHUNKS or not isinstance(tensor, Deferred) or not isinstance(count, int):
+        return []
+    if given.get("dim") not in (-1, tensor.dim() - 1) or count < 1 or tensor.size(-1) % count:
+        return []
+    width = tensor.size(-1) // count
+    parts = ((tensor, -1, at * width, width) for at in range(count))
+    return [Call.of(Kind.ELEMENTWISE, torch.narrow, each, {}) for each in parts]
 
 
 def step_of(

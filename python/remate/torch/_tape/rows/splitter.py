@@ -57,11 +57,15 @@ class Splitter:
         self._families: weakref.WeakSet[Family] = weakref.WeakSet()
         self._read: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._source: tuple[weakref.ref[torch.Tensor], int, weakref.ref[Rows]] | None = None
-        self._keeps_outputs = self._has_escaped = False
+        self._readable: weakref.WeakSet[Family] = weakref.WeakSet()
+        self.keeps_outputs = False
+        self._is_stopped = False
+        """The user's code does something with a chain's tensors that only whole ones allow."""
 
     def open_step(self, widths: Widths, budget: int, resident_bytes: int) -> None:
         self.widths, self.saved_bytes, self.dropped_bytes = widths, 0, 0
         self.read_bytes = sum(each.nbytes() for each in self._read)
+        self._readable.clear()
         self.rule.open_step(budget, resident_bytes, widths.model)
 
     def _recorder(self) -> _core.Recorder | None:
@@ -91,6 +95,13 @@ class Splitter:
         size = _wide_bytes(layout) if is_head else layout.nbytes
         return self.rule.count_tiles(rules.row_count(layout), layout.size(-1), size)
 
+    def _gains_by_tiles(self, layout: torch.Tensor, operands: Sequence[torch.Tensor]) -> bool:
+        count = self._count_for(layout)
+        if layout.size(-1) not in self.widths.heads:
+            return count > 1
+        learning = sum(e.nbytes for e in operands if e.is_leaf and e.requires_grad)
+        return _core.head_gains_by_tiles(count, layout.nbytes, _wide_bytes(layout), learning)
+
     def _may_begin(self, _rows: Any = None, weight: Any = None, *_: Any) -> bool:
         """A quick look, since every linear layer comes here."""
         if type(weight) not in (nn.Parameter, torch.Tensor) or not weight.dim():
@@ -115,7 +126,7 @@ class Splitter:
             layout = rules.product_layout(call, args)
         if layout is None or not self.rule.is_wide(layout.size(-1)):
             return None
-        is_whole = self.is_exact or self._has_escaped or self._count_for(layout) == 1
+        is_whole = self.is_exact or self._is_stopped or not self._gains_by_tiles(layout, tensors)
         if is_whole and not (
             layout.size(-1) in self.widths.heads
             and any(each.requires_grad for each in tensors)
@@ -142,7 +153,7 @@ class Splitter:
         known = self._source
         is_known = known and known[0]() is tensor and known[1] == private.version(tensor)
         rows = known[2]() if known and is_known else None
-        if rows is None:
+        if rows is None or tensor.grad_fn is None:  # a batch may be refilled through NumPy
             rows = Rows.source(tensor.clone())
             self._source = weakref.ref(tensor), private.version(tensor), weakref.ref(rows)
         return rows
@@ -168,8 +179,10 @@ class Splitter:
             self.is_wide(rows) for each in members for rows in each.family.living()
         ):
             return None  # nothing wide is left to wait for
+        if not family.is_exact and (calls := rules.columns_of(function, args, kwargs)):
+            return self._defer_columns(members[0], calls)
         step = rules.step_of(function, args, kwargs, family.is_exact)
-        if step is None or (family.is_exact and self._has_escaped):
+        if step is None or (family.is_exact and self._is_stopped):
             return None
         call, layout = step
         if layout is members[0].rows.layout:
@@ -179,6 +192,13 @@ class Splitter:
         tensors = [args[at] for at in call.slots]
         operands = [each.rows if isinstance(each, Deferred) else Weight(each) for each in tensors]
         return deferred.defer(family, Rows(call, operands, layout), tensors)
+
+    def _defer_columns(self, tensor: Deferred, calls: Sequence[Call]) -> Any:
+        with modes.suspended():
+            parts = [Rows(call, [tensor.rows], call(tensor.rows.layout)) for call in calls]
+        if tensor.rows.cut or not self.is_wide(parts[0]):
+            return None
+        return tuple(deferred.defer(tensor.family, each, [tensor]) for each in parts)
 
     def _tiling(
         self, request: loss.Request, logits: torch.Tensor, steps: list[Rows]
@@ -202,7 +222,8 @@ class Splitter:
         if tiling.rows >= len(logits):
             return None
         self._note_loss(recorder, logits, logits.nbytes)
-        losses = loss.exact_losses(recorder, tiling, logits, request.target, None)[-1]
+        own = logits.clone()  # PyTorch lets the caller write to the logits before backward
+        losses = loss.exact_losses(recorder, tiling, own, request.target, None)[-1]
         return request.reduce(losses, None)
 
     def _end_at_chain(self, recorder: _core.Recorder, request: loss.Request) -> Any:
@@ -219,12 +240,12 @@ class Splitter:
         has_tanh = any(each.function in rules.TANH for each in tiling.steps)
         # Gradients that meet must be added in the order of the user's calls.
         has_branch = any(not each.is_attached and each not in steps for each in living)
-        if root.cut or has_branch or (has_tanh and (last.cut or not rounds_alike)):
+        if root.value is None or has_branch or (has_tanh and (last.cut or not rounds_alike)):
             del living
             (logits,) = deferred.filled(request.logits)
             return self._end_at_tensor(recorder, replace(request, logits=logits))
         self._note_loss(recorder, last.layout, root.layout.nbytes)
-        logits = deferred.with_history([root], living)[0].flatten(0, -2)
+        logits, root.is_lent = deferred.in_place_of(root.history, root.value).flatten(0, -2), True
         *places, losses = loss.exact_losses(recorder, tiling, logits, *request.targets(last.cut))
         for rows, place in zip(steps, places, strict=False):
             if rows in living:
@@ -248,9 +269,10 @@ class Splitter:
         weights = [each for rows in chain for each in rows.operands if isinstance(each, Weight)]
         copied_bytes = sum(each.tensor.nbytes for each in weights if not each.is_frozen)
         sizes = sorted(e.layout.nbytes for e in chain if e.call and e.call.kind in _MAKING)
-        if family.has_escaped:
+        if family.has_escaped:  # its values exist, and are counted
             family.is_sealed = True
-        elif self._keeps_outputs or 2 * copied_bytes > sizes[-1]:
+            self._readable.add(family)
+        elif self.keeps_outputs or 2 * copied_bytes > sizes[-1]:
             deferred.filled(*living.values())
         else:
             family.is_sealed = True
@@ -259,20 +281,24 @@ class Splitter:
             for rows in chain:
                 rows.value = None if rows.call else rows.value
             if family.is_exact:
+                self._readable.add(family)
                 is_cast = any(each.call and each.call.autocast for each in chain)
                 casts = [each.tensor.nbytes for each in weights if is_cast]
                 self.dropped_bytes += sum(sizes[-2:]) + sum(casts)
 
+    def stop_chains(self) -> None:
+        self._is_stopped = True
+
     def note_read(self, family: Family, values: Sequence[torch.Tensor]) -> None:
-        self._has_escaped |= family.has_escaped and any(not e.is_attached for e in family.living())
+        self._is_stopped |= family.has_escaped and any(not e.is_attached for e in family.living())
         if not family.is_sealed:
             return
         self._read |= {each.untyped_storage() for each in values}
-        if modes.is_in_backward():
-            self._keeps_outputs = True
+        if not self.keeps_outputs and (family not in self._readable or modes.is_in_backward()):
+            self.keeps_outputs = True
             warnings.warn(
-                "An output that Remate had dropped was read during backward, so this step may have "
-                "gone over the budget. Later steps keep it.",
+                "Logits that Remate had dropped were read where the plan had no room for them, "
+                "which may have gone over the budget. Later steps keep them.",
                 RuntimeWarning,
                 stacklevel=1,
             )
