@@ -31,9 +31,10 @@ bool TileRule::splits_loss(Bytes logit_bytes, Bytes made_bytes) {
   return has_split_loss_;
 }
 
-int TileRule::count_tiles(std::int64_t rows, std::int64_t width, Bytes bytes) const {
-  // A gated MLP's backward holds five wide tensors, which are to take a small part of the room.
-  constexpr int tiles_in_the_room = 16;
+int TileRule::count_tiles(std::int64_t rows, std::int64_t width, Bytes bytes, bool is_head) const {
+  // A gated MLP's backward holds five wide tensors beside a layer's others. A loss holds three and
+  // little else, and reads a large weight for each tile, so it may take half the room.
+  const int tiles_in_the_room = is_head ? 6 : 16;
   // With fewer rows, a matrix product spends its time on reading the weight.
   constexpr std::int64_t fewest_rows = 64;
   if (bytes < smallest_split || !is_wide(width)) return 1;

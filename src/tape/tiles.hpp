@@ -22,7 +22,7 @@ class TileRule {
   // Once one has, later ones do, so that a shorter batch stays on the same path.
   bool splits_loss(Bytes logit_bytes, Bytes made_bytes);
   // For a chain that has this tensor in it, where sums may be reordered. 1 means whole.
-  int count_tiles(std::int64_t rows, std::int64_t width, Bytes bytes) const;
+  int count_tiles(std::int64_t rows, std::int64_t width, Bytes bytes, bool is_head) const;
 
  private:
   std::optional<bool> is_budget_known_;

@@ -29,7 +29,7 @@ TEST(Tiles, AShorterBatchSplitsItsLossAsTheLongerOneDid) {
 
 TEST(Tiles, LessRoomMeansMoreTiles) {
   const auto count = [](Bytes budget) {
-    return rule_with(budget).count_tiles(4096, 4096, 64 * mebibyte);
+    return rule_with(budget).count_tiles(4096, 4096, 64 * mebibyte, false);
   };
   EXPECT_EQ(count(10'000 * mebibyte), 1);
   EXPECT_GT(count(300 * mebibyte), 1);
@@ -38,14 +38,14 @@ TEST(Tiles, LessRoomMeansMoreTiles) {
 }
 
 TEST(Tiles, NarrowOrShortTensorsAreWhole) {
-  EXPECT_EQ(rule_with(0).count_tiles(65'536, 256, 64 * mebibyte), 1);
-  EXPECT_EQ(rule_with(0).count_tiles(100, 65'536, 25 * mebibyte), 1);
+  EXPECT_EQ(rule_with(0).count_tiles(65'536, 256, 64 * mebibyte, false), 1);
+  EXPECT_EQ(rule_with(0).count_tiles(100, 65'536, 25 * mebibyte, false), 1);
 }
 
 TEST(Tiles, ABudgetThatAPlanHasSetChangesNoCount) {
   TileRule rule = rule_with(0);
   rule.open_step(10'000 * mebibyte, 0, 256);
-  EXPECT_EQ(rule.count_tiles(4096, 4096, 64 * mebibyte), 32);
+  EXPECT_EQ(rule.count_tiles(4096, 4096, 64 * mebibyte, false), 32);
 }
 
 TEST(Tiles, AHeadIsWholeIfItsTilesWouldTakeMore) {

@@ -258,7 +258,7 @@ void bind_tiles(nb::module_& module) {
       .def("open_step", &TileRule::open_step, "budget_bytes"_a, "resident_bytes"_a, "model_width"_a)
       .def("is_wide", &TileRule::is_wide, "width"_a)
       .def("splits_loss", &TileRule::splits_loss, "logit_bytes"_a, "made_bytes"_a)
-      .def("count_tiles", &TileRule::count_tiles, "rows"_a, "width"_a, "bytes"_a);
+      .def("count_tiles", &TileRule::count_tiles, "rows"_a, "width"_a, "bytes"_a, "is_head"_a);
   module.def("rows_in_a_loss_tile", &tape::rows_in_a_loss_tile, "rows"_a, "row_bytes"_a,
              "is_gpu"_a);
   module.def("head_gains_by_tiles", &tape::head_gains_by_tiles, "count"_a, "logit_bytes"_a,

@@ -75,6 +75,9 @@ def _listed(value: Any) -> list[Any]:
 
 def _edge(value: Any) -> Edge | None:
     if isinstance(value, torch.Tensor) and value.requires_grad:
+        if value.layout != torch.strided and value.is_leaf:  # it has no view to find its node by
+            with torch.enable_grad():
+                return value.clone().grad_fn.next_functions[0]  # type: ignore[union-attr]
         value = get_gradient_edge(value)
     return (value.node, value.output_nr) if isinstance(value, GradientEdge) else None
 

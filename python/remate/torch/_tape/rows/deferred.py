@@ -73,7 +73,7 @@ class Family:
             tensor.whole = other
         result = tensor if is_swapped else other
         if rows.is_bypassed and result.grad_fn is not None:
-            result.grad_fn.metadata[_BYPASSED] = self.owner
+            result.grad_fn.metadata[_BYPASSED] = self.owner  # type: ignore[index]
         return result
 
     def attach(self, rows: Rows, history: torch.Tensor) -> None:
@@ -144,7 +144,7 @@ def _as_in_forward() -> Iterator[None]:
 def _swap(tensor: Deferred, other: torch.Tensor) -> bool:
     users = {name: each for name, each in vars(tensor).items() if name not in _OWN_ATTRIBUTES}
     try:
-        torch.utils.swap_tensors(tensor, other)  # type: ignore[no-untyped-call]
+        torch.utils.swap_tensors(tensor, other)
     except RuntimeError:
         return False
     vars(tensor).update(users)

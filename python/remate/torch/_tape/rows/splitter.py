@@ -93,7 +93,7 @@ class Splitter:
     def _count_for(self, layout: torch.Tensor) -> int:
         is_head = layout.size(-1) in self.widths.heads
         size = _wide_bytes(layout) if is_head else layout.nbytes
-        return self.rule.count_tiles(rules.row_count(layout), layout.size(-1), size)
+        return self.rule.count_tiles(rules.row_count(layout), layout.size(-1), size, is_head)
 
     def _gains_by_tiles(self, layout: torch.Tensor, operands: Sequence[torch.Tensor]) -> bool:
         count = self._count_for(layout)
