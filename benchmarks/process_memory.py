@@ -26,7 +26,8 @@ def train(way_name: str) -> None:
     torch.manual_seed(0)
     model, (batch,) = make_model(CASE), make_batches(CASE, 1, "cpu")
     budget = None if way_name in ("plain", "flag") else way_name
-    Way(CASE, model, budget).step({name: each[:, :8] for name, each in batch.items()})  # loads code
+    short = {name: each[:, :8] for name, each in batch.items()}
+    Way(CASE, model, budget and "min").step(short)  # this loads the code
     way = Way(CASE, model, budget)
     if way_name == "flag":
         way.model.gradient_checkpointing_enable({"use_reentrant": False})

@@ -5,14 +5,16 @@ import pickle
 import types
 import weakref
 
+import peft
 import pytest
 import torch
+import transformers
 from torch import nn
 from torch.nn import functional
 
 import remate
 from remate.torch import limit_memory, measure
-from torch_checks import any_device, differences, on_device, size_of, was_recomputed
+from torch_checks import any_device, cpu_only, differences, on_device, size_of, was_recomputed
 from torch_loops import Training, compare, descend
 from torch_models import DEVICE
 
@@ -507,3 +509,69 @@ def test_the_smallest_budget_is_accepted_in_bytes(exact):
     options = {"exact": exact, "verbose": 0}
     size = gradients_of(model, shifted, batch, budget="min", **options).limit.plan.budget_bytes
     assert gradients_of(model, shifted, batch, budget=size, **options).peak < size
+
+
+def from_transformers(kind):
+    sizes = {"hidden_size": WIDTH, "intermediate_size": 4 * WIDTH, "num_hidden_layers": 2}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": WIDTH // 2}
+    config = transformers.AutoConfig.for_model(
+        kind, vocab_size=2 * WORDS, use_cache=False, pad_token_id=0, **sizes
+    )
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    return peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear")).train()
+
+
+@pytest.mark.parametrize("kind", ["llama", "cohere"])
+def test_a_model_from_transformers_whose_outputs_the_loop_holds(kind):
+    held = {}
+
+    def step(models, optimizers, ids, labels):
+        held[models[0]] = outputs = models[0](input_ids=ids, labels=labels)
+        descend(lambda _: outputs.loss)(models, optimizers)
+
+    plain, ours = compare([from_transformers(kind)], batch_of(), step, "min")
+    assert ours.peak - resident_bytes(ours) < 0.4 * (plain.peak - resident_bytes(plain))
+    assert torch.equal(held[ours.models[0]].logits, held[plain.models[0]].logits)
+
+
+@pytest.mark.parametrize("kind", ["gemma2", "phi3"])
+def test_a_model_from_transformers_with_exact_off(kind):
+    def loss(model, ids, labels):
+        return model(input_ids=ids, labels=labels).loss
+
+    model, batch = from_transformers(kind), [each.view(8, -1) for each in batch_of(tokens=1024)]
+    ours = gradients_of(model, loss, batch, budget="min", exact=False, verbose=0)
+    assert ours.peak < 2 * LOGIT_BYTES  # half of this model's
+    assert_close(ours, gradients_of(model, loss, batch), 1e-4)
+
+
+@pytest.fixture
+def one_rank(tmp_path):
+    store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    yield
+    torch.distributed.destroy_process_group()
+
+
+@cpu_only
+@pytest.mark.usefixtures("one_rank")
+@pytest.mark.parametrize("use", ["none", "in the loss", "at once"])
+def test_the_copy_that_ddp_makes_of_the_logits(use):
+    """It makes one when it looks for unused parameters, as it does under Trainer."""
+    wrappers = {}
+
+    def look(_module, _inputs, logits):
+        if use == "at once":
+            logits.detach().max()
+
+    def loss(model, ids, labels):
+        if model not in wrappers:
+            wrappers[model] = nn.parallel.DistributedDataParallel(
+                model, find_unused_parameters=True
+            )
+        with model.lm_head.register_forward_hook(look):
+            outputs = wrappers[model](input_ids=ids, labels=labels)
+        return outputs.loss + (flat(outputs.logits * 2, labels) if use == "in the loss" else 0)
+
+    plain, ours = compare([from_transformers("llama")], batch_of(), descend(loss), "min")
+    assert ours.peak < (0.5 if use == "none" else 1.05) * plain.peak

@@ -17,6 +17,9 @@ _COPIES_OF_A_LEAF = 5
 # One that has sharded modules inside stays gathered while they run, and collects its gradients.
 _COPIES_OF_A_PARENT = 3
 _WRAPPERS = ("torch.distributed.fsdp", "torch.nn.parallel.distributed")
+# With unused parameters DDP copies the model's outputs, and those copies are part of the step.
+_COPIES_OUTPUTS = "_DDPSink.forward"
+_DEFERS_CALLS = "remate.torch._tape.rows.expression"  # they are the model's, whoever sets them off
 
 
 def is_first_rank() -> bool:
@@ -52,8 +55,11 @@ def is_called_by_wrapper() -> bool:
     """Whether the code that runs is a wrapper's own, and not that of a module inside it."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_code.co_name != "_call_impl":
-        if frame.f_globals.get("__name__", "").startswith(_WRAPPERS):
-            return True
+        module = frame.f_globals.get("__name__", "")
+        if module.startswith(_DEFERS_CALLS):
+            return False
+        if module.startswith(_WRAPPERS):
+            return frame.f_code.co_qualname != _COPIES_OUTPUTS
         frame = frame.f_back
     return False
 

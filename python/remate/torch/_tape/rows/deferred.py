@@ -11,9 +11,9 @@ import torch
 
 from remate._errors import UnsupportedError
 from remate.torch import _ops
-from remate.torch._compat import modes, private
+from remate.torch._compat import distributed, modes, private
 from remate.torch._tape.rows import expression
-from remate.torch._tape.rows.expression import Call, Rows, Weight
+from remate.torch._tape.rows.expression import Call, Kind, Rows, Weight
 
 _PROPERTIES = "shape dtype device ndim layout nbytes itemsize requires_grad is_cuda is_cpu is_meta"
 _METHODS = "size dim numel nelement element_size is_floating_point is_complex is_contiguous __len__"
@@ -22,6 +22,7 @@ _METADATA = {
     *(getattr(torch.Tensor, name) for name in _METHODS.split()),
     torch.is_floating_point,
 }
+_NODE = torch.Tensor.grad_fn.__get__  # type: ignore[union-attr]
 _OWN_ATTRIBUTES = "family", "rows", "whole"
 _BYPASSED = "remate bypassed"
 
@@ -84,6 +85,15 @@ class Family:
         _swap(tensor, stand_for(rows, history))
         self.add(tensor, rows)
 
+    def copy_of(self, tensor: Deferred) -> torch.Tensor:
+        """For a custom Function, as in DDP, which gives the copy its place in autograd's graph."""
+        if tensor.whole is not None or self.has_escaped or self.is_sealed:
+            return _numbers_of(tensor).clone()
+        call = Call.of(Kind.ELEMENTWISE, torch.clone, [tensor], {})
+        with modes.suspended():
+            rows = Rows(call, [tensor.rows], call(tensor.rows.layout), is_attached=True)
+        return self.add(_blank(rows, call.device), rows)
+
     def fill(self, wanted: Deferred) -> None:
         living = self.living()
         if not self.is_exact and not self.has_escaped and not self.owner.is_wide(wanted.rows):
@@ -114,11 +124,10 @@ class Family:
             return expression.whole(rows, operands)
         with torch.no_grad():
             value = expression.whole(rows, operands)
-        if tensor is None or self.has_escaped or rows.is_bypassed:
-            is_moved = (
-                self.has_escaped and tensor is not None
-            )  # a Function may have marked it dirty
-            return in_place_of(tensor if is_moved else rows.history, value)
+        if tensor is not None and (self.has_escaped or rows.history is None):
+            return in_place_of(tensor, value)  # a Function has placed it, or may have moved it
+        if tensor is None or rows.is_bypassed:
+            return in_place_of(rows.history, value)
         # A hook that comes after the loss must see the loss's gradient, so the node is the same.
         assert rows.history is not None
         with modes.suspended():
@@ -171,8 +180,10 @@ class Deferred(torch.Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         with modes.without_subclasses():
-            if func in _METADATA:
+            if func in _METADATA or (func == _NODE and distributed.is_called_by_wrapper()):
                 return func(*args, **kwargs)
+            if func is torch.Tensor.clone and not kwargs and private.is_in_custom_function():
+                return args[0].family.copy_of(args[0])
             first = next((each for each in args if isinstance(each, Deferred)), None)
             result = (
                 None if first is None else first.family.owner.continue_chain(func, args, kwargs)

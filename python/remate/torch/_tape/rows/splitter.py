@@ -165,6 +165,7 @@ class Splitter:
             each.whole is not None
             or each.family.has_escaped
             or each.family.is_sealed
+            or (each.rows.is_attached and each.rows.history is None)
             or (
                 each.family is not family
                 and (each.family.is_exact or each.family.owner is not self)
