@@ -160,6 +160,13 @@ def test_a_custom_backward_is_measured_and_runs_once(budget):
     assert ours.walks[-1] == 0
 
 
+def test_the_plan_of_a_first_custom_backward_is_printed(capsys):
+    model, (x,) = wasteful()
+    limit_memory(model.to(DEVICE), "min")
+    mean_square(model, x.to(DEVICE)).backward()
+    assert capsys.readouterr().out.count("Remate plan") == 1
+
+
 def test_a_custom_backward_that_does_not_fit_is_refused_before_any_update():
     model, batch = wasteful()
     model, x = (

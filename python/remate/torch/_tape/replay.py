@@ -86,7 +86,8 @@ class FirstReplay(Replay):
             plan = self._find_plan(graph, orders=[self.plan.steps])
         except BudgetError:
             plan = None
-        self._tape.engine.loop.latest = plan or self._plan_again(graph), graph
+        loop = self._tape.engine.loop
+        loop.latest = loop.planner.show(plan or self._plan_again(graph)), graph
 
     def _plan_again(self, graph: _core.Graph) -> _core.Plan:
         try:
