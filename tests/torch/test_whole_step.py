@@ -160,6 +160,38 @@ def test_a_custom_backward_is_measured_and_runs_once(budget):
     assert ours.walks[-1] == 0
 
 
+class WithTable(torch.autograd.Function):
+    """Like a fused loss, it saves a weight that is much larger than its batch."""
+
+    @staticmethod
+    def forward(ctx, x, table):
+        ctx.save_for_backward(x, table)
+        return x.sin()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return Wasteful.backward(ctx, gradient), None
+
+
+class Tabled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.table = tower(24), nn.Parameter(torch.zeros(2**22), requires_grad=False)
+
+    def forward(self, x):
+        return WithTable.apply(self.body(x), self.table)
+
+
+def test_a_custom_backward_gets_room_for_a_larger_batch():
+    x, counts = torch.randn(2048, 64), {}
+
+    def loss(model, x):
+        counts[model] = counts.get(model, 512) + 384
+        return mean_square(model, x[: counts[model]])
+
+    compare([Tabled()], [x], descend(loss), 2**24 + 12_000_000)
+
+
 def test_the_plan_of_a_first_custom_backward_is_printed(capsys):
     model, (x,) = wasteful()
     limit_memory(model.to(DEVICE), "min")

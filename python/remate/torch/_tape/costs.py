@@ -18,6 +18,7 @@ from remate.torch._tape.tape import Tape
 _MOST_ENTRIES = 50_000
 _SHORT_SECONDS = 2e-3
 _MOST_TIMINGS = 4
+_LARGEST_GUESS = 2**44  # above any device, and within what a graph may hold
 
 
 class Gradient(NamedTuple):
@@ -126,7 +127,7 @@ class Costs:
     def __init__(self) -> None:
         self._observed: dict[Hashable, Cost] = {}
         """These are of other libraries' code, which may differ in the next run."""
-        self._largest: dict[Hashable, tuple[int, int]] = {}
+        self._largest: dict[Hashable, tuple[int, tuple[int, ...]]] = {}
         self._known: dict[Hashable, Cost] = {}
         self._used: dict[Hashable, Cost] = {}
         self._found: dict[str, Any] = {}
@@ -148,17 +149,21 @@ class Costs:
         self._workspace_shares[name] = max(share, self._workspace_shares.get(name, 0))
         return cost
 
-    def observe(self, key: Hashable, cost: Cost, kind: Hashable, touched_bytes: int) -> None:
+    def observe(self, key: Hashable, cost: Cost, kind: Hashable, sizes: tuple[int, ...]) -> None:
         earlier = self._observed.get(key, cost)
         self._observed[key] = max(earlier, cost, key=lambda each: each.workspace)
-        self._largest[kind] = max(self._largest.get(kind, (0, 0)), (cost.workspace, touched_bytes))
+        self._largest[kind] = max(self._largest.get(kind, (0, ())), (cost.workspace, sizes))
 
-    def guess_workspace(self, kind: Hashable, touched_bytes: int) -> int | None:
-        """From a node of this kind at another size, if it grows at most as the square."""
-        if kind not in self._largest:
+    def guess_workspace(self, kind: Hashable, sizes: tuple[int, ...]) -> int | None:
+        """From a node of this kind, if it grows at most as the square of any of its tensors.
+
+        Their sum would not do, since a large weight hides how much the batch has grown.
+        """
+        if kind not in self._largest or len(sizes) != len(self._largest[kind][1]):
             return None
-        workspace, then = self._largest[kind]
-        return int(workspace * max(1, touched_bytes / max(1, then)) ** 2)
+        workspace, earlier = self._largest[kind]
+        growths = (now / max(1, then) for now, then in zip(sizes, earlier, strict=True))
+        return min(int(workspace * max([1, *growths]) ** 2), _LARGEST_GUESS)
 
     def guess_peak(self, name: str, input_bytes: int, output_bytes: int) -> int:
         share = self._workspace_shares.get(name, 2)

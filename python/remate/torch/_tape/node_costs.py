@@ -49,10 +49,19 @@ class Task:
         return private.function_name(self.node), self.layer
 
     @property
-    def input_bytes(self) -> int:
+    def input_sizes(self) -> list[int]:
         layouts = [*filter(None, self.given), *(each.layout for each in self.saved)]
-        others = sum(_ops.bytes_of(each) for each in self.others if isinstance(each, torch.Tensor))
-        return others + sum(layout.bytes for layout in layouts)
+        others = (_ops.bytes_of(each) for each in self.others if isinstance(each, torch.Tensor))
+        return [*others, *(layout.bytes for layout in layouts)]
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """Of each tensor that it reads or makes."""
+        return *self.input_sizes, *(layout.bytes for layout in self.wanted if layout)
+
+    @property
+    def input_bytes(self) -> int:
+        return sum(self.input_sizes)
 
     @property
     def output_bytes(self) -> int:
@@ -167,7 +176,7 @@ class NodeProber:
         return Cost(seconds, peak + logits.bytes, peak, assume(task).gradients)
 
     def _guess(self, task: Task, key: Hashable) -> Cost:
-        guess = self._costs.guess_workspace(task.kind, task.input_bytes + task.output_bytes)
+        guess = self._costs.guess_workspace(task.kind, task.sizes)
         self.has_wild_guess |= guess is None
         return assume(task)._replace(
             guess=1 + (_first_guess(task) if guess is None else guess), key=key

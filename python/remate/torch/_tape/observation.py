@@ -26,7 +26,7 @@ class Guess:
     node: Any
     key: Hashable
     kind: Hashable
-    touched_bytes: int
+    sizes: tuple[int, ...]
     output_bytes: int
     is_in_checkpoint: bool
     from_end: int
@@ -34,7 +34,7 @@ class Guess:
 
     @staticmethod
     def of(task: Task, cost: Cost, from_end: int) -> Guess:
-        sizes = task.input_bytes + task.output_bytes, task.output_bytes
+        sizes = task.sizes, task.output_bytes
         return Guess(task.node, cost.key, task.kind, *sizes, task.is_in_checkpoint, from_end)
 
 
@@ -77,4 +77,4 @@ class Observer:
         workspace = max(0, tally.peak_bytes - apart)
         self.workspaces[guess.from_end] = max(0, workspace + made_bytes - guess.output_bytes)
         cost = Cost(tally.seconds, tally.peak_bytes, workspace, gradients)
-        self._costs.observe(guess.key, cost, guess.kind, guess.touched_bytes)
+        self._costs.observe(guess.key, cost, guess.kind, guess.sizes)
