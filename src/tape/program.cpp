@@ -22,12 +22,14 @@ std::map<NodeNumber, std::size_t> Replay::hooked_stages() const {
   return hooked;
 }
 
+bool Replay::frees(const Program::Action& action, const Cell& cell) const {
+  return std::ranges::any_of(action.frees,
+                             [&](std::size_t at) { return script_.cells[at].get() == &cell; });
+}
+
 void Replay::perform(const Program::Action& action) const {
   if (action.call) {
-    repeat(*script_.calls[*action.call], [&](const Cell& cell) {
-      return std::ranges::any_of(action.frees,
-                                 [&](std::size_t at) { return script_.cells[at].get() == &cell; });
-    });
+    repeat(*script_.calls[*action.call], [&](const Cell& cell) { return frees(action, cell); });
   }
   for (const std::size_t at : action.frees) script_.cells[at]->buffer.reset();
 }
@@ -70,9 +72,7 @@ bool Replay::is_last_use(const Saved& saved, const Cell& cell) const {
   const std::optional<std::size_t> stage = stage_of(saved);
   if (!stage) return false;
   const Program::Stage& own = program().stages[*stage];
-  return own.start == next_ && next_ < own.end &&
-         std::ranges::any_of(program().actions[next_].frees,
-                             [&](std::size_t at) { return script_.cells[at].get() == &cell; });
+  return own.start == next_ && next_ < own.end && frees(program().actions[next_], cell);
 }
 
 std::vector<CellPtr> Replay::end() {

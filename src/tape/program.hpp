@@ -79,6 +79,7 @@ class Replay {
   std::vector<CellPtr> end();
 
  private:
+  bool frees(const Program::Action& action, const Cell& cell) const;
   void perform(const Program::Action& action) const;
 
   Script script_;

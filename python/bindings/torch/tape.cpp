@@ -73,11 +73,10 @@ tape::FindPlan from_python(const PythonPlanner& planner) {
 
 BoundPlan plan_backward(BoundTape& tape, const tape::StepGraph& source,
                         const tape::Forward& forward, const PythonPlanner& planner,
-                        const tape::Lesson& lesson) {
+                        const tape::Lesson& lesson, Bytes unsplit_peak) {
   tape::Tape& core = *tape.core;
   tape::Choice choice =
       tape::choose(source, forward, core.storages.residents.is_sharded, from_python(planner));
-  const Bytes unsplit_peak = source.unsplit_peak();
   for (Plan* plan : {&choice.best.plan, &choice.usable.plan}) {
     plan->plain_peak_bytes = std::max(plan->plain_peak_bytes, unsplit_peak);
   }
@@ -387,7 +386,8 @@ void bind_replay(nb::class_<BoundTape>& bound) {
              const tape::RoutePtr route = self.core->resume();
              return route ? std::optional(BoundPlan{route->plan, route->graph}) : std::nullopt;
            })
-      .def("plan_backward", &plan_backward, "source"_a, "forward"_a, "planner"_a, "lesson"_a)
+      .def("plan_backward", &plan_backward, "source"_a, "forward"_a, "planner"_a, "lesson"_a,
+           "unsplit_peak"_a)
       .def("costs",
            [](const BoundTape& self) {
              std::vector<StoredCost> stored;

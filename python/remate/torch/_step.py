@@ -114,7 +114,8 @@ class Step:
     def _train_on_tape(self, engine: TapeEngine, call: tuple[Any, ...]) -> Any:
         self._model.zero_grad()
         self._optimizer.zero_grad()
-        _, _, engine.splitter.keeps_outputs, *_ = call  # the predictions are sure to be read
+        _, _, returns_predictions, *_ = call
+        engine.splitter.keeps_outputs = returns_predictions  # they are sure to be read
         outputs, loss = call_forward(functools.partial(record_call, engine), *call)
         if loss is None or not loss.requires_grad:
             raise ValueError(NO_LOSS if loss is None else NO_GRADIENT)

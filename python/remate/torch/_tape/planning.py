@@ -48,9 +48,10 @@ class Step:
                 return self.find_plan(graph, orders=orders, is_revision=is_revision)
             return self.loop.planner.plan_apart(graph, budget)
 
-        self.loop.planner.set_plain_peak(self.source.unsplit_peak())
+        unsplit_peak = self.source.unsplit_peak()
+        self.loop.planner.set_plain_peak(unsplit_peak)
         lesson = _core.Lesson(surroundings, is_reusable, tick(self.tape.device))
-        return self.tape.plan_backward(self.source, self.forward, find, lesson)
+        return self.tape.plan_backward(self.source, self.forward, find, lesson, unsplit_peak)
 
     def sketch(self) -> _core.Graph:
         return self.source.sketch(self.forward)

@@ -425,7 +425,7 @@ def _backward(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if request and request.creates_graph and not request.refusal:
         return _record_backward(tapes, request, func, args, kwargs)
     for tape in tapes:
-        if tape.engine.splitter.has_open_outputs:
+        if tape.engine.splitter.open_families:
             _seal_outputs(tape)
     token, replays = object(), []
     try:

@@ -190,7 +190,7 @@ class Deferred(torch.Tensor):
             )
         if result is not None:
             return result
-        args, kwargs = filled(*args), dict(zip(kwargs, filled(*kwargs.values()), strict=True))
+        args, kwargs = filled(args, kwargs)
         return func(*args, **kwargs)
 
     @classmethod

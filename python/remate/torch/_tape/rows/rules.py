@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from remate.torch import _ops
 from remate.torch._compat import modes
 from remate.torch._tape.rows.deferred import Deferred
 from remate.torch._tape.rows.expression import Call, Kind
@@ -33,8 +34,7 @@ PRODUCTS = {functional.linear: (0, 1), torch.addmm: (1, 2)}
 
 
 def is_usual(tensor: torch.Tensor) -> bool:
-    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
-    return is_plain and tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_meta)
+    return type(tensor) in (torch.Tensor, torch.nn.Parameter) and _ops.is_plain(tensor)
 
 
 def row_count(tensor: torch.Tensor) -> int:

@@ -255,13 +255,13 @@ class Splitter:
         return request.reduce(losses, last.cut)
 
     @property
-    def has_open_outputs(self) -> bool:
-        return any(each.living() and not each.is_sealed for each in self._families)
+    def open_families(self) -> list[Family]:
+        return [each for each in self._families if not each.is_sealed and each.living()]
 
     def seal(self) -> None:
         """Before backward. What nothing has read is dropped, if it can be made again cheaply."""
         with modes.without_subclasses(), torch.enable_grad():
-            for family in [each for each in self._families if each.living() and not each.is_sealed]:
+            for family in self.open_families:
                 self._seal(family)
 
     def _seal(self, family: Family) -> None:
