@@ -186,12 +186,14 @@ def test_two_models_in_two_threads():
 class Interrupter:
     """Raises KeyboardInterrupt at the start of a Python call, where the interpreter would."""
 
-    def __init__(self, at=None):
-        self.calls, self._at = 0, at
+    def __init__(self, at=None, caller=None):
+        self.calls, self._at, self._caller = 0, at, caller
 
     def _trace(self, frame, *_):
         if frame.f_code.co_flags & inspect.CO_GENERATOR:
             return  # closing one is traced as a call, but no signal is handled there
+        if self._caller not in (None, frame.f_back.f_code.co_name):
+            return
         self.calls += 1
         if self.calls == self._at:
             raise KeyboardInterrupt
@@ -205,8 +207,8 @@ class Interrupter:
         return self.calls
 
 
-@pytest.mark.parametrize("is_first_step", [True, False])
-def test_an_interrupt_always_arrives_and_the_next_step_is_right(is_first_step):
+@pytest.mark.parametrize(("is_first_step", "caller"), [(True, None), (False, None), (False, "close")])
+def test_an_interrupt_always_arrives_and_the_next_step_is_right(is_first_step, caller):
     model, x, y = perceptron()
     batch = x[:256], y[:256]
     expected = gradients_of(model, *batch)
@@ -220,11 +222,13 @@ def test_an_interrupt_always_arrives_and_the_next_step_is_right(is_first_step):
     prepare()
     gradients_of(model, *batch)  # PyTorch's own caches are warm from here on
     prepare()
-    calls = Interrupter().run(gradients_of, model, *batch)
-    for at in random.Random(0).sample(range(1, int(0.95 * calls)), 40):
+    calls = Interrupter(None, caller).run(gradients_of, model, *batch)
+    assert calls > 1
+    moments = range(1, calls + 1 if caller else int(0.95 * calls))
+    for at in random.Random(0).sample(moments, min(40, len(moments))):
         limit = prepare()
         with pytest.raises(KeyboardInterrupt):
-            Interrupter(at).run(gradients_of, model, *batch)
+            Interrupter(at, caller).run(gradients_of, model, *batch)
         assert not torch.autograd._profiler_enabled(), at
         assert differences(gradients_of(model, *batch), expected) == [], at
         assert was_recomputed(limit.plan), at

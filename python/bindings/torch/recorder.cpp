@@ -149,7 +149,9 @@ class TorchRecorder {
     if (!is_running(frame)) return false;
     const auto found = layers_->modules.find(module.ptr());
     if (found == layers_->modules.end()) return false;
-    const bool is_done = !is_outermost && !found->second.needs_python && !tape_->has_strayed();
+    // Only Python can tell whether an interrupt has left a recorder with no frame behind.
+    const bool is_done =
+        !is_outermost && !frame.is_none() && !found->second.needs_python && !tape_->has_strayed();
     open_.push_back({module.ptr(), core_.depth(), is_done});
     core_.enter(found->second.layer);
     return is_done;
