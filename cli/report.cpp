@@ -37,8 +37,8 @@ void run_report(const Arguments& arguments) {
   const std::vector<LayerFigures> layers = layer_figures(graph, plan);
   if (arguments.has("json")) return fmt::print("{}\n", layers_json(layers));
   if (arguments.has("csv")) return fmt::print("{}\n", layers_csv(layers));
-  fmt::print("{}\n{}\n{}\n", plan_table(plan),
-             peak_table(find_peak(graph, plan.steps), "Planned peak"), layers_table(layers));
+  fmt::print("{}\n{}\n{}\n", plan_table(plan), peak_table(find_peak(graph, plan), "Planned peak"),
+             layers_table(layers));
 }
 
 }  // namespace

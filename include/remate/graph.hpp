@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -19,6 +20,7 @@ enum class CostUnit : std::uint8_t { seconds, relative };
 struct Tensor {
   std::string name;
   Bytes bytes = 0;
+  bool movable = false;  // a plan may store it elsewhere, and load it again
 
   bool operator==(const Tensor&) const = default;
 };
@@ -50,12 +52,23 @@ struct Op {
   bool operator==(const Op&) const = default;
 };
 
+// To and from the place where movable tensors go, in bytes for each unit of cost.
+struct Bandwidth {
+  double load = 0;
+  double store = 0;
+  double release = 0;  // a store of a tensor that has not changed since its last one
+  double latency = 0;  // the cost of starting a store or a load, during which no op runs
+
+  bool operator==(const Bandwidth&) const = default;
+};
+
 struct Graph {
   std::string name;
   CostUnit cost_unit = CostUnit::seconds;
   std::vector<Tensor> tensors;
   std::vector<Op> ops;  // in a valid order: the plain schedule
   std::vector<TensorId> outputs;
+  std::optional<Bandwidth> bandwidth;  // without it nothing moves
 
   bool operator==(const Graph&) const = default;
 };

@@ -1,4 +1,4 @@
-// Choosing which tensors to free and recompute.
+// Choosing which tensors to free and recompute, or to move out and back.
 #pragma once
 
 #include <cstdint>
@@ -14,6 +14,25 @@
 
 namespace remate {
 
+// Stores and loads run beside the ops, and a tensor takes memory from its load to its free.
+struct Move {
+  enum class Kind : std::uint8_t { store, free, load };
+
+  Kind kind = Kind::store;
+  TensorId tensor = 0;
+  std::int64_t step = 0;  // it comes before this position in Plan::steps, or after the last
+
+  bool operator==(const Move&) const = default;
+};
+
+struct Offloading {
+  std::vector<Move> moves;
+  std::vector<TensorId> away;  // the resident tensors that are out when the step begins and ends
+
+  bool empty() const { return moves.empty() && away.empty(); }
+  bool operator==(const Offloading&) const = default;
+};
+
 struct Plan {
   std::vector<OpId> steps;  // with repeats; every op runs at least once
   Bytes budget_bytes = 0;   // 0 where a plan file states none
@@ -26,6 +45,9 @@ struct Plan {
   Bytes resident_bytes = 0;
   Bytes plain_peak_bytes = 0;
   std::optional<double> gap;  // from milp: the share of the cost that a staged plan may yet save
+  Offloading offloading;
+  Bytes stored_bytes = 0;  // in each step, of tensors that have changed
+  Bytes loaded_bytes = 0;
 
   bool operator==(const Plan&) const = default;
 };

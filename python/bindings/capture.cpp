@@ -97,7 +97,9 @@ void bind_capture(nb::module_& module) {
       "graph"_a, "plan"_a, "The plan's steps and budget, on a graph of other sizes.");
   module.def(
       "memory_by_step",
-      [](const BoundPlan& plan) { return simulate(plan.its_graph(), plan.steps).memory; },
+      [](const BoundPlan& plan) {
+        return simulate(plan.its_graph(), plan.steps, plan.offloading).memory;
+      },
       "plan"_a);
   module.def("aten_fillers", &aten_fillers);
   nb::class_<AtenRule>(module, "AtenRule")

@@ -59,6 +59,8 @@ void bind_plan(nb::module_& module) {
       .def_ro("peak_bytes", &Plan::peak_bytes)
       .def_ro("plain_peak_bytes", &Plan::plain_peak_bytes)
       .def_ro("resident_bytes", &Plan::resident_bytes)
+      .def_ro("stored_bytes", &Plan::stored_bytes, "What each step writes to the offload place.")
+      .def_ro("loaded_bytes", &Plan::loaded_bytes, "What each step reads from there.")
       .def_ro("cost", &Plan::cost)
       .def_ro("overhead", &Plan::overhead, "cost / plain cost - 1.")
       .def_ro("overhead_bound", &Plan::overhead_bound,

@@ -24,6 +24,9 @@ std::string fingerprint(const Graph& graph) {
     }
   }
   hash.add(graph.outputs);
+  if (graph.bandwidth) {
+    for (const Tensor& tensor : graph.tensors) hash.add(tensor.movable ? 1 : 0);
+  }
   return hash.hex();
 }
 

@@ -45,8 +45,33 @@ auto read_list(const JsonField& list, Read read) {
   return items;
 }
 
-Tensor read_tensor(const JsonField& entry) {
-  return {.name = entry.at("name").text(), .bytes = entry.at("bytes").integer()};
+// Without it the keys of offloading are unknown ones, which an older file may have used as it
+// liked.
+bool requires_offload(const JsonField& root) {
+  const auto features = root.find("requires");
+  return features && features->item_count() > 0;
+}
+
+Tensor read_tensor(const JsonField& entry, bool may_move) {
+  const auto movable = may_move ? entry.find("movable") : std::nullopt;
+  return {entry.at("name").text(), entry.at("bytes").integer(), movable && movable->boolean()};
+}
+
+Bandwidth read_bandwidth(const JsonField& entry) {
+  Bandwidth rates{.load = entry.at("load").number(), .store = entry.at("store").number()};
+  const auto release = entry.find("release");
+  rates.release = release ? release->number() : rates.store;
+  if (const auto field = entry.find("latency")) rates.latency = field->number();
+  return rates;
+}
+
+Move read_move(const JsonField& entry) {
+  const JsonField field = entry.at("kind");
+  for (const Move::Kind kind : {Move::Kind::store, Move::Kind::free, Move::Kind::load}) {
+    if (field.text() != to_string(kind)) continue;
+    return {kind, entry.at("tensor").index(), entry.at("step").index()};
+  }
+  field.fail("'store', 'free' or 'load'");
 }
 
 Reuse read_reuse(const JsonField& pair) {
@@ -102,6 +127,10 @@ std::string_view to_string(Phase phase) {
   return "";
 }
 
+std::string_view to_string(Move::Kind kind) {
+  return kind == Move::Kind::store ? "store" : kind == Move::Kind::free ? "free" : "load";
+}
+
 std::string_view to_string(CostUnit unit) {
   return unit == CostUnit::seconds ? "seconds" : "relative";
 }
@@ -113,7 +142,10 @@ Graph parse_graph(std::string_view text) {
   if (const auto field = root.find("name")) graph.name = field->text();
   const auto unit = root.find("cost_unit");
   graph.cost_unit = unit ? read_cost_unit(*unit) : CostUnit::relative;
-  graph.tensors = read_list(root.at("tensors"), read_tensor);
+  if (requires_offload(root)) graph.bandwidth = read_bandwidth(root.at("bandwidth"));
+  graph.tensors = read_list(root.at("tensors"), [&](const JsonField& entry) {
+    return read_tensor(entry, graph.bandwidth.has_value());
+  });
   graph.ops = read_list(root.at("ops"), read_op);
   graph.outputs = root.at("outputs").indices();
   validate(graph);
@@ -127,6 +159,14 @@ std::string to_json(const Graph& graph) {
                 {"outputs", graph.outputs}};
   for (const Tensor& tensor : graph.tensors) {
     document["tensors"].push_back({{"name", tensor.name}, {"bytes", tensor.bytes}});
+    if (graph.bandwidth && tensor.movable) document["tensors"].back()["movable"] = true;
+  }
+  if (const std::optional<Bandwidth>& rates = graph.bandwidth) {
+    document["requires"] = Json::array({offload_feature});
+    document["bandwidth"] = {{"load", rates->load},
+                             {"store", rates->store},
+                             {"release", rates->release},
+                             {"latency", rates->latency}};
   }
   for (const Op& op : graph.ops) document["ops"].push_back(write_op(op));
   return dump(document);
@@ -147,6 +187,11 @@ Plan parse_plan(std::string_view text) {
   if (const auto field = root.find("resident_bytes")) plan.resident_bytes = read_size(*field);
   if (const auto field = root.find("plain_peak_bytes")) plan.plain_peak_bytes = read_size(*field);
   if (const auto field = root.find("gap")) plan.gap = field->number();
+  if (!requires_offload(root)) return plan;
+  plan.offloading.moves = read_list(root.at("moves"), read_move);
+  if (const auto field = root.find("away")) plan.offloading.away = field->indices();
+  if (const auto field = root.find("stored_bytes")) plan.stored_bytes = read_size(*field);
+  if (const auto field = root.find("loaded_bytes")) plan.loaded_bytes = read_size(*field);
   return plan;
 }
 
@@ -164,6 +209,15 @@ std::string to_json(const Plan& plan) {
                 {"plain_peak_bytes", plan.plain_peak_bytes}};
   if (plan.gap) document["gap"] = *plan.gap;
   document["steps"] = plan.steps;
+  if (plan.offloading.empty()) return dump(document);
+  document["requires"] = Json::array({offload_feature});
+  document["stored_bytes"] = plan.stored_bytes;
+  document["loaded_bytes"] = plan.loaded_bytes;
+  document["away"] = plan.offloading.away;
+  document["moves"] = Json::array();
+  for (const auto& [kind, tensor, step] : plan.offloading.moves) {
+    document["moves"].push_back({{"kind", to_string(kind)}, {"tensor", tensor}, {"step", step}});
+  }
   return dump(document);
 }
 

@@ -15,7 +15,8 @@ std::string to_json(const Graph& graph);
 Plan parse_plan(std::string_view text);
 std::string to_json(const Plan& plan);
 
-std::string_view to_string(Phase phase);  // empty if unspecified
+std::string_view to_string(Phase phase);
+std::string_view to_string(Move::Kind kind);  // empty if unspecified
 std::string_view to_string(CostUnit unit);
 
 }  // namespace remate

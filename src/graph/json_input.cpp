@@ -62,9 +62,11 @@ json parse_document(std::string_view text, std::string_view format) {
         version.integer()));
   }
   if (version.integer() < 1) version.fail("1");
-  if (const auto features = root.find("requires"); features && features->item_count() > 0) {
+  const auto features = root.find("requires");
+  for (std::size_t at = 0; features && at < features->item_count(); ++at) {
+    if (features->item(at).text() == offload_feature) continue;
     throw InputError(fmt::format("the file requires {}, which this Remate lacks: upgrade Remate",
-                                 quote(features->item(0).text())));
+                                 quote(features->item(at).text())));
   }
   return document;
 }

@@ -10,6 +10,9 @@
 
 namespace remate {
 
+// The one name that "requires" may list.
+inline constexpr std::string_view offload_feature = "offload";
+
 // Parses a Remate file and checks its "format", "version" and "requires" keys.
 nlohmann::json parse_document(std::string_view text, std::string_view format);
 

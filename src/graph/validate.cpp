@@ -143,6 +143,13 @@ void validate(const Graph& graph) {
     throw InputError(fmt::format("the graph has {} ops and {} tensors; the limits are {} and {}",
                                  graph.ops.size(), graph.tensors.size(), max_ops, max_tensors));
   }
+  if (const std::optional<Bandwidth>& rates = graph.bandwidth) {
+    const auto is_rate = [](double rate) { return rate >= 1 / max_op_cost && rate <= max_op_cost; };
+    if (!is_rate(rates->load) || !is_rate(rates->store) || !is_rate(rates->release) ||
+        !(rates->latency >= 0 && rates->latency <= max_op_cost)) {
+      throw InputError("a bandwidth's rates must be more than zero, and its latency not negative");
+    }
+  }
   Validator(graph).run();
 }
 

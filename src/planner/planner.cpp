@@ -10,6 +10,7 @@
 #include "graph/text.hpp"
 #include "milp/milp.hpp"
 #include "milp/prove.hpp"
+#include "planner/offloading.hpp"
 #include "planner/refusal.hpp"
 #include "schedule/simulate.hpp"
 
@@ -39,7 +40,12 @@ Planner::Planner(const Graph& graph, const PlanOptions& options)
     options_.time_limit = options.time_limit.value_or(default_program_seconds);
   }
   plain_peak_bytes_ = simulate(graph, plain_steps(graph)).peak_bytes;
+  if (graph.bandwidth && solver_.name == "auto") {
+    offloading_ = std::make_unique<OffloadPlanner>(graph, options);
+  }
 }
+
+Planner::~Planner() = default;
 
 Bytes Planner::resolve(const Budget& budget) {
   switch (budget.kind) {
@@ -67,6 +73,7 @@ Plan Planner::plan(Bytes budget, std::vector<Steps> seeds) {
     if (solver_.name == "milp") plain.gap = 0;
     return finish(std::move(plain), budget, 0);
   }
+  if (offloading_) return offloading_->plan(budget, seeds);
 
   const Bound bound = bound_for(budget);
   const bool impossible = bound.peak_bytes > budget;
@@ -80,15 +87,23 @@ Plan Planner::plan(Bytes budget, std::vector<Steps> seeds) {
   if (!found && smallest().peak_bytes <= budget) {
     found = solve().value_or(Solution{smallest().steps});
   }
-  if (!found) throw refuse_budget(graph_, budget, smallest(), impossible);
+  if (!found) throw refuse_budget(graph_, budget, smallest(), impossible && !graph_.bandwidth);
   return finish(std::move(*found), budget, bound.overhead);
+}
+
+std::optional<Steps> Planner::attempt(Bytes budget, double most_overhead) {
+  const Bound bound = bound_for(budget);
+  if (bound.peak_bytes > budget || bound.overhead >= most_overhead) return std::nullopt;
+  workers_.begin_phase(0.9, Workers::TimeLimit::heeded);
+  std::optional<Solution> found = solver_.solve({task(), budget, bound, {}});
+  return found ? std::optional(std::move(found->steps)) : std::nullopt;
 }
 
 Plan Planner::plan_without_budget() {
   if (solver_.family != Solver::Family::rule) return plan(resolve({.kind = Budget::Kind::none}));
   Plan result = finish({solver_.own_schedule(task())}, 0, 0);
   result.budget_bytes = result.peak_bytes;
-  result.overhead_bound = bound_for(result.peak_bytes).overhead;
+  if (!graph_.bandwidth) result.overhead_bound = bound_for(result.peak_bytes).overhead;
   return result;
 }
 
@@ -101,6 +116,7 @@ const Problem& Planner::problem() {
 }
 
 const Plan& Planner::smallest() {
+  if (offloading_) return offloading_->smallest();
   if (!smallest_) {
     workers_.begin_phase(0.5, Workers::TimeLimit::ignored);
     smallest_ = finish({solver_.smallest(task())}, 0, 0);
@@ -123,7 +139,7 @@ Plan Planner::finish(Solution solution, Bytes budget, double overhead_bound) con
                                  .budget_bytes = budget,
                                  .solver = options_.solver,
                                  .gap = solution.gap});
-  checked.overhead_bound = overhead_bound;
+  checked.overhead_bound = graph_.bandwidth ? 0 : overhead_bound;  // moves might do better
   return checked;
 }
 

@@ -1,6 +1,7 @@
 // From a budget and options to a verified plan.
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <vector>
 
@@ -9,11 +10,16 @@
 
 namespace remate {
 
+class OffloadPlanner;
+
 // Plans one graph for any number of budgets. The graph must outlive it.
 class Planner {
  public:
   // Throws InputError for a bad graph or option. The first plan's time limit counts from here.
   Planner(const Graph& graph, const PlanOptions& options);
+  Planner(const Planner&) = delete;
+  Planner& operator=(const Planner&) = delete;
+  ~Planner();
 
   Bytes plain_peak_bytes() const { return plain_peak_bytes_; }
 
@@ -22,6 +28,10 @@ class Planner {
 
   // With `auto`, never costlier than a seed that fits. Throws BudgetError.
   Plan plan(Bytes budget, std::vector<Steps> seeds = {});
+
+  // One search, and none if no plan can fit or have less overhead than that. It makes no moves.
+  std::optional<Steps> attempt(Bytes budget, double most_overhead);
+  Bound bound_for(Bytes budget);
 
   // A classic rule's own schedule, with its peak as the budget.
   Plan plan_without_budget();
@@ -34,7 +44,6 @@ class Planner {
  private:
   const Problem& problem();
   Task task() { return {graph_, problem(), options_, workers_}; }
-  Bound bound_for(Bytes budget);
   Plan finish(Solution solution, Bytes budget, double overhead_bound) const;
 
   const Graph& graph_;
@@ -44,6 +53,7 @@ class Planner {
   Bytes plain_peak_bytes_ = 0;
   std::optional<Problem> problem_;
   std::optional<Plan> smallest_;
+  std::unique_ptr<OffloadPlanner> offloading_;  // only the default solver makes moves
 };
 
 }  // namespace remate

@@ -11,7 +11,7 @@ namespace remate {
 namespace {
 
 std::string describe_peak(const Graph& graph, const Plan& plan) {
-  const Peak peak = find_peak(graph, plan.steps);
+  const Peak peak = find_peak(graph, plan);
   const std::string list = peak_list(peak);
   if (list.empty()) return "";
   return fmt::format(", and the peak is at op {}, with {}", quote(peak.op->name), list);
@@ -31,10 +31,10 @@ BudgetError refuse_budget(const Graph& graph, Bytes budget, const Plan& smallest
   // Rounded up, so that the share works as a budget too.
   const double percent = std::ceil(1000.0L * smallest.peak_bytes / smallest.plain_peak_bytes) / 10;
   const bool by_default = smallest.solver == "auto";
-  const std::string other =
-      remedy.value_or(smallest.resident_bytes >= budget ? "a smaller model or optimizer state"
-                      : by_default || proven            ? "a smaller batch"
-                                                        : "solver 'auto'");
+  const std::string other = remedy.value_or(smallest.resident_bytes >= budget && !graph.bandwidth
+                                                ? "a smaller model or optimizer state"
+                                            : by_default || proven ? "a smaller batch"
+                                                                   : "solver 'auto'");
   const std::string verdict =
       proven       ? "no plan fits"
       : by_default ? "no plan was found for"

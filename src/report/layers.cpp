@@ -26,8 +26,9 @@ std::vector<LayerFigures> layer_figures(const Graph& graph, const Plan& plan) {
     layer.cost += op.cost;
     layer.output_bytes += output_bytes(graph, op);
   }
-  const auto add_schedule = [&](std::span<const OpId> steps, Bytes LayerFigures::*at_peak) {
-    const Occupancy occupancy = find_occupancy(graph, steps);
+  const auto add_schedule = [&](const Plan& own, Bytes LayerFigures::*at_peak) {
+    const std::vector<OpId>& steps = own.steps;
+    const Occupancy occupancy = find_occupancy(graph, steps, own.offloading);
     const Step peak = occupancy.simulation.peak_step;
     for (const Holding& holding : occupancy.holdings) {
       if (!holding.covers(peak)) continue;
@@ -42,8 +43,8 @@ std::vector<LayerFigures> layer_figures(const Graph& graph, const Plan& plan) {
       layer.extra_cost += op.cost;
     }
   };
-  add_schedule(plain_steps(graph), &LayerFigures::at_plain_peak);
-  add_schedule(plan.steps, &LayerFigures::at_planned_peak);
+  add_schedule({.steps = plain_steps(graph)}, &LayerFigures::at_plain_peak);
+  add_schedule(plan, &LayerFigures::at_planned_peak);
   return layers;
 }
 

@@ -48,8 +48,18 @@ std::vector<Holding> find_holdings(const Graph& graph, std::span<const OpId> ste
                                    const Simulation& simulation) {
   const Step end = std::ssize(steps);
   std::vector<Holding> holdings;
-  const auto hold = [&](const Holding& holding) {
+  std::vector<std::vector<Absence>> absences(graph.tensors.size());
+  for (const Absence& each : simulation.absences) absences[each.tensor].push_back(each);
+  const auto add = [&](const Holding& holding) {
     if (holding.bytes > 0 && holding.first <= holding.last) holdings.push_back(holding);
+  };
+  const auto hold = [&](Holding holding) {
+    for (const Absence& absence : absences[holding.tensor]) {
+      if (absence.end <= holding.first || absence.first > holding.last) continue;
+      add({holding.tensor, holding.first, absence.first - 1, holding.bytes});
+      holding.first = absence.end;
+    }
+    add(holding);
   };
   const std::vector<OpId> producer = producers(graph);
   for (TensorId id = 0; id < std::ssize(graph.tensors); ++id) {
@@ -96,8 +106,9 @@ Bytes output_bytes(const Graph& graph, const Op& op) {
   return bytes;
 }
 
-Occupancy find_occupancy(const Graph& graph, std::span<const OpId> steps) {
-  Occupancy result{.simulation = simulate(graph, steps), .uses = tensor_uses(graph)};
+Occupancy find_occupancy(const Graph& graph, std::span<const OpId> steps,
+                         const Offloading& offloading) {
+  Occupancy result{.simulation = simulate(graph, steps, offloading), .uses = tensor_uses(graph)};
   result.holdings = find_holdings(graph, steps, result.simulation);
 
   std::vector<RoleBytes> change(steps.size() + 1);

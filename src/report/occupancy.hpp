@@ -57,6 +57,7 @@ struct Occupancy {
 };
 
 // The graph and the steps must be valid.
-Occupancy find_occupancy(const Graph& graph, std::span<const OpId> steps);
+Occupancy find_occupancy(const Graph& graph, std::span<const OpId> steps,
+                         const Offloading& offloading = {});
 
 }  // namespace remate

@@ -102,7 +102,7 @@ std::string data_json(const Graph& graph, const Plan& plan, const Occupancy& occ
 std::string report_page(const Graph& graph, const Plan& plan, const Tradeoff& tradeoff,
                         std::span<const Bytes> measured) {
   using fmt::arg;
-  const Occupancy occupancy = find_occupancy(graph, plan.steps);
+  const Occupancy occupancy = find_occupancy(graph, plan.steps, plan.offloading);
   const auto memory = [&](const ChartSize& size) {
     return memory_plot(graph, plan, occupancy, measured, size);
   };
@@ -126,7 +126,7 @@ std::string notebook_html(const Graph* graph, const Plan& plan, std::span<const 
   }
   html += "</table>";
   if (graph == nullptr) return html;
-  const Occupancy occupancy = find_occupancy(*graph, plan.steps);
+  const Occupancy occupancy = find_occupancy(*graph, plan.steps, plan.offloading);
   return html + R"(<div style="overflow-x:auto">)" +
          to_svg(memory_plot(*graph, plan, occupancy, measured, {720, 220})) + "</div>";
 }

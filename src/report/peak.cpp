@@ -18,7 +18,12 @@ std::string in_layer(const Peak::Entry& entry) {
 }  // namespace
 
 Peak find_peak(const Graph& graph, std::span<const OpId> steps, std::size_t shown) {
-  Occupancy occupancy = find_occupancy(graph, steps);
+  return find_peak(graph, Plan{.steps = {steps.begin(), steps.end()}}, shown);
+}
+
+Peak find_peak(const Graph& graph, const Plan& plan, std::size_t shown) {
+  const std::vector<OpId>& steps = plan.steps;
+  Occupancy occupancy = find_occupancy(graph, steps, plan.offloading);
   Peak peak{.bytes = occupancy.simulation.peak_bytes};
   if (steps.empty()) return peak;
   const Step step = occupancy.simulation.peak_step;
@@ -79,7 +84,7 @@ std::string explain_exhaustion(const Graph& graph, const Plan& plan) {
   return fmt::format(
       "Memory ran out in a step that Remate planned for a budget of {}. Lower the budget, or free "
       "what else is on the device. Some weights may already have been updated.\n{}",
-      format_bytes(plan.budget_bytes), peak_table(find_peak(graph, plan.steps), "Planned peak"));
+      format_bytes(plan.budget_bytes), peak_table(find_peak(graph, plan), "Planned peak"));
 }
 
 }  // namespace remate

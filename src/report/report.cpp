@@ -32,7 +32,7 @@ Tradeoff tradeoff_of(const Graph& graph, const Plan& plan, const ReportOptions& 
 
 Drawing draw(const Graph& graph, const Plan& plan, Plot plot, const ReportOptions& options) {
   if (plot == Plot::curve) return curve_plot(graph, plan, tradeoff_of(graph, plan, options), {});
-  const Occupancy occupancy = find_occupancy(graph, plan.steps);
+  const Occupancy occupancy = find_occupancy(graph, plan.steps, plan.offloading);
   if (plot == Plot::schedule) return schedule_plot(graph, plan, occupancy, {.frame_height = 520});
   return memory_plot(graph, plan, occupancy, options.measured_bytes, {});
 }

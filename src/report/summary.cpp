@@ -8,9 +8,9 @@
 #include "graph/formats.hpp"
 #include "graph/structure.hpp"
 #include "graph/text.hpp"
+#include "planner/offloading.hpp"
 #include "report/peak.hpp"
 #include "report/table.hpp"
-#include "schedule/problem.hpp"
 #include "schedule/simulate.hpp"
 
 namespace remate {
@@ -28,7 +28,7 @@ struct Summary {
 Summary summarize(const Graph& graph, std::size_t shown) {
   return {.plain = simulate(graph, plain_steps(graph)),
           .peak = find_peak(graph, plain_steps(graph), shown),
-          .least_bytes = largest_op_memory(make_problem(graph)),
+          .least_bytes = least_peak(graph),
           .run_once_count = std::ranges::count_if(graph.ops, &Op::runs_once)};
 }
 
@@ -65,8 +65,7 @@ std::string graph_table(const Graph& graph, const Findings& findings) {
     rows.emplace_back("smallest budget found",
                       fmt::format("{}, {} of the plain peak", exactly(smallest->peak_bytes),
                                   format_share(smallest->peak_bytes, plain.peak_bytes)));
-    peaks +=
-        "\n" + peak_table(find_peak(graph, smallest->steps, findings.shown), "Smallest peak found");
+    peaks += "\n" + peak_table(find_peak(graph, *smallest, findings.shown), "Smallest peak found");
   }
   if (const std::optional<BatchLimit>& limit = findings.largest_batch) {
     rows.emplace_back("largest batch",
@@ -95,7 +94,7 @@ std::string graph_json(const Graph& graph, const Findings& findings) {
   if (const std::optional<Plan>& smallest = findings.smallest) {
     document["smallest_budget_bytes"] = smallest->peak_bytes;
     document["largest_at_smallest_peak"] =
-        largest_json(find_peak(graph, smallest->steps, findings.shown));
+        largest_json(find_peak(graph, *smallest, findings.shown));
   }
   if (const std::optional<BatchLimit>& limit = findings.largest_batch) {
     document["largest_batch"] = limit->batch;

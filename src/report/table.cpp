@@ -49,6 +49,11 @@ std::vector<TableRow> plan_rows(const Plan& plan, const std::string& baseline) {
   rows.emplace_back("planned peak", peak);
   rows.emplace_back("recomputed", fmt::format("{} extra runs on top of {} ops",
                                               plan.steps.size() - op_count, op_count));
+  if (!plan.offloading.empty()) {
+    rows.emplace_back(
+        "offloaded", fmt::format("{} stored and {} loaded in each step",
+                                 format_bytes(plan.stored_bytes), format_bytes(plan.loaded_bytes)));
+  }
   rows.emplace_back("expected slowdown",
                     fmt::format("{:+.1f}% against {}", 100 * plan.overhead, baseline));
   return rows;

@@ -20,6 +20,11 @@ constexpr Bytes looks_per_slack = 4;
 std::atomic<Bytes> slack = 0;  // none is watched while this is 0
 std::atomic<Bytes> live_mark = 0;
 std::atomic<Bytes> unseen = 0;
+std::atomic<Bytes> paged = 0;
+
+Bytes used_bytes() {
+  return resident_host_bytes() + paged;
+}
 
 }  // namespace
 
@@ -28,7 +33,7 @@ void begin_heap_watch(const Plan& plan) {
                         plan.budget_bytes - plan.peak_bytes;
   slack = allowed;
   // So much growth between steps is other code's, which has its own use for its holes.
-  const Bytes now = resident_host_bytes();
+  const Bytes now = used_bytes();
   if (now - live_mark > 2 * allowed || now < live_mark / 2) live_mark = now;
 }
 
@@ -36,9 +41,14 @@ void watch_heap(Bytes allocated) {
   const Bytes allowed = slack;
   if (allowed == 0 || (unseen += allocated) < allowed / looks_per_slack) return;
   unseen = 0;
-  if (resident_host_bytes() - live_mark <= allowed) return;
+  if (used_bytes() - live_mark <= allowed) return;
   trim_heap();
-  live_mark = std::max<Bytes>(live_mark, resident_host_bytes());
+  live_mark = std::max<Bytes>(live_mark, used_bytes());
+}
+
+void note_paged(Bytes change) {
+  paged += change;
+  if (change > 0) watch_heap(change);
 }
 
 void trim_heap() {

@@ -21,5 +21,7 @@ void fit_heap_to(Bytes step_bytes);
 void begin_heap_watch(const Plan& plan);
 // For each tensor that is made. It looks at the process only now and then.
 void watch_heap(Bytes allocated);
+// Offloaded tensors that are paged in need the room that the heap's holes take.
+void note_paged(Bytes change);
 
 }  // namespace remate

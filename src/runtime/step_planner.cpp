@@ -4,11 +4,13 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <utility>
 
 #include "batch/search.hpp"
 #include "graph/formats.hpp"
 #include "graph/hash.hpp"
+#include "offload/placement.hpp"
 #include "planner/planner.hpp"
 #include "planner/refusal.hpp"
 #include "runtime/cache.hpp"
@@ -30,7 +32,7 @@ Bytes share_of(Bytes bytes, double share) {
 BudgetError refusal(const Graph& graph, Bytes budget, const Plan& smallest, bool proven,
                     bool is_share, std::optional<BatchSize> batch) {
   if (is_share) return refuse_budget(graph, budget, smallest, proven, "");
-  if (!batch) return refuse_budget(graph, budget, smallest, proven);
+  if (!batch || graph.bandwidth) return refuse_budget(graph, budget, smallest, proven);
   const BatchSize fitting = advise_smaller_batch(graph, *batch, smallest, budget);
   const BudgetError error =
       refuse_budget(graph, budget, smallest, proven,
@@ -46,10 +48,10 @@ BudgetError refusal(const Graph& graph, Bytes budget, const Plan& smallest, bool
 }
 
 // The order's figures on this graph, if it is valid there.
-std::optional<Plan> follow(const Graph& graph, const std::vector<OpId>& order) {
+std::optional<Plan> follow(const Graph& graph, const std::vector<OpId>& order, Bytes budget) {
   if (order.size() < graph.ops.size()) return std::nullopt;
   try {
-    return verify(graph, {.steps = order, .solver = "auto"});
+    return plan_with_moves(graph, order, budget);
   } catch (const InvalidPlan&) {
     return std::nullopt;
   }
@@ -59,7 +61,7 @@ template <typename Orders>
 std::optional<Plan> cheapest_within(const Graph& graph, const Orders& orders, Bytes budget) {
   std::optional<Plan> best;
   for (const std::vector<OpId>& order : orders) {
-    std::optional<Plan> plan = follow(graph, order);
+    std::optional<Plan> plan = follow(graph, order, budget);
     if (plan && plan->peak_bytes <= budget && (!best || plan->cost < best->cost)) best = plan;
   }
   if (best) best->budget_bytes = budget;
@@ -70,6 +72,8 @@ std::optional<Plan> cheapest_within(const Graph& graph, const Orders& orders, By
 std::string cache_key(const Graph& graph, const Budget& budget, const PlanOptions& options) {
   Hash costs;
   for (const Op& op : graph.ops) costs.add(std::bit_cast<std::int64_t>(op.cost));
+  // A bandwidth differs a little each time that it is measured, so only its scale counts.
+  if (graph.bandwidth) costs.add(std::ilogb(graph.bandwidth->store) / 2);
   return fmt::format("plan {} {} {} {} {} {}", fingerprint(graph), costs.hex(),
                      static_cast<int>(budget.kind), budget.bytes, options.seed,
                      options.time_limit.value_or(0));
@@ -94,7 +98,8 @@ Bytes automatic_budget(Bytes usable_bytes) {
 Budget StepPlanner::budget_for(const Graph& graph, const UsableBytes& usable_bytes,
                                bool is_revision) const {
   if (budget_.kind == Budget::Kind::share && !(is_revision && bytes_ > 0)) {
-    const Bytes own = Planner(graph, {}).resolve(budget_);
+    // A tape's graph with moves has room for forward that the plain step does not need.
+    const Bytes own = graph.bandwidth && plain_peak_ > 0 ? 0 : Planner(graph, {}).resolve(budget_);
     return {.bytes = std::max({bytes_, own, share_of(plain_peak_, budget_.share)})};
   }
   if (bytes_ > 0) return {.bytes = bytes_};
@@ -163,7 +168,7 @@ Plan StepPlanner::choose(const Graph& graph, const UsableBytes& usable_bytes,
                          const std::vector<std::vector<OpId>>& orders, bool is_revision) {
   std::optional<Plan> smallest;
   for (const std::vector<OpId>& order : orders) {
-    const Plan plan = verify(graph, {.steps = order, .solver = "auto"});
+    const Plan plan = plan_with_moves(graph, order, 0);
     if (!smallest || plan.peak_bytes < smallest->peak_bytes) smallest = plan;
   }
   if (!smallest) throw InputError("there is no order to choose from");

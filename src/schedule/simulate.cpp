@@ -8,6 +8,7 @@
 #include "graph/structure.hpp"
 #include "graph/text.hpp"
 #include "remate/errors.hpp"
+#include "schedule/moves.hpp"
 
 namespace remate {
 namespace {
@@ -113,7 +114,7 @@ std::vector<Copy> find_copies(const Graph& graph, std::span<const OpId> steps) {
 
 }  // namespace
 
-Simulation simulate(const Graph& graph, std::span<const OpId> steps) {
+Simulation simulate(const Graph& graph, std::span<const OpId> steps, const Offloading& offloading) {
   check_order(graph, find_runs(graph, steps));
   Simulation result{.resident_bytes = resident_bytes(graph), .copies = find_copies(graph, steps)};
 
@@ -143,6 +144,7 @@ Simulation simulate(const Graph& graph, std::span<const OpId> steps) {
       result.peak_step = step;
     }
   }
+  if (!offloading.empty()) simulate_moves(graph, steps, offloading, result);
   return result;
 }
 

@@ -18,7 +18,7 @@ Plan verify(const Graph& graph, const Plan& plan) {
                                  quote(plan.graph_fingerprint), quote(checked.graph_fingerprint)));
   }
 
-  const Simulation planned = simulate(graph, plan.steps);
+  const Simulation planned = simulate(graph, plan.steps, plan.offloading);
   const auto must_hold = [&](Bytes limit, std::string_view what) {
     if (limit == 0 || planned.peak_bytes <= limit) return;
     throw InvalidPlan(fmt::format("the plan peaks at {} bytes in step {}, over its {} of {} bytes",
@@ -31,8 +31,10 @@ Plan verify(const Graph& graph, const Plan& plan) {
   checked.peak_bytes = planned.peak_bytes;
   checked.cost = planned.cost;
   // The same ops in another order may sum to a slightly different cost.
-  const bool repeats = plan.steps.size() > graph.ops.size() && plain.cost > 0;
-  checked.overhead = repeats ? std::max(0.0, planned.cost / plain.cost - 1) : 0;
+  const bool does_more = plan.steps.size() > graph.ops.size() || !plan.offloading.empty();
+  checked.overhead = does_more && plain.cost > 0 ? std::max(0.0, planned.cost / plain.cost - 1) : 0;
+  checked.stored_bytes = planned.stored_bytes;
+  checked.loaded_bytes = planned.loaded_bytes;
   checked.resident_bytes = plain.resident_bytes;
   checked.plain_peak_bytes = plain.peak_bytes;
   return checked;

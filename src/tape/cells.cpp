@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "runtime/heap.hpp"
+#include "tape/offloader.hpp"
 
 namespace remate::tape {
 namespace {
@@ -182,12 +183,15 @@ void repeat(const Call& call, const CellTest& is_dying) {
   for (std::size_t at = 0; at < outputs.size(); ++at) give(call.outputs[at], outputs[at]);
 }
 
-std::vector<BufferPtr> remake(std::span<const CellPtr> cells) {
+std::vector<BufferPtr> remake(std::span<const CellPtr> cells, Offloader* offloader) {
   const Recipe recipe(cells, [](const Cell& cell) { return cell.buffer != nullptr; });
   const Loans loans{recipe.made};
   for (const CallPtr& call : recipe.calls) {
     repeat(*call, [&](const Cell& cell) { return recipe.dies_with(cell, *call); });
     for (const CellPtr& cell : recipe.dying_with(*call)) cell->buffer.reset();
+    for (const CellPtr& cell : call->inputs) {
+      if (offloader != nullptr) offloader->sweep(cell->weight);
+    }
   }
   std::vector<BufferPtr> buffers;
   for (const CellPtr& cell : cells) buffers.push_back(cell->buffer);

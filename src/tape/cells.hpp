@@ -20,6 +20,7 @@ class Unsupported : public Error {
   using Error::Error;
 };
 
+class Offloader;
 struct Call;
 struct Cell;
 using CallPtr = std::shared_ptr<Call>;
@@ -59,6 +60,7 @@ struct Cell {
   WatchPtr watch;
   int readers = 0;        // calls that may be repeated
   bool is_fixed = false;  // it is a weight, or is made of weights alone, so no batch changes it
+  StorageId weight = nullptr;  // if it is what a weight's storage holds now
   std::shared_ptr<Bytes> ledger;
   Bytes ledger_bytes = 0;
 };
@@ -127,7 +129,7 @@ void check_inputs(std::span<const CallPtr> calls);
 void repeat(const Call& call, const CellTest& is_dying);
 
 // Makes buffers for the cells from what the tape holds, without a plan, and leaves it no more.
-std::vector<BufferPtr> remake(std::span<const CellPtr> cells);
+std::vector<BufferPtr> remake(std::span<const CellPtr> cells, Offloader* offloader);
 
 // The most that `remake` takes, which is when the tape holds only the pinned cells.
 Bytes peak_of_remaking(const CellPtr& cell);

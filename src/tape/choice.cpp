@@ -3,7 +3,8 @@
 #include <algorithm>
 #include <utility>
 
-#include "schedule/simulate.hpp"
+#include "offload/placement.hpp"
+#include "tape/move_graph.hpp"
 
 namespace remate::tape {
 namespace {
@@ -16,8 +17,9 @@ std::vector<CellPtr> kept_by(const Script& script) {
 
 // The plan's budget and solver, with other steps or on a graph of other sizes.
 Plan revised(Plan plan, const Graph& graph, std::vector<OpId> steps) {
-  const Plan found = verify(graph, {.steps = std::move(steps), .solver = plan.solver});
+  const Plan found = plan_with_moves(graph, std::move(steps), plan.budget_bytes);
   plan.steps = found.steps;
+  plan.offloading = found.offloading;
   plan.peak_bytes = found.peak_bytes;
   plan.resident_bytes = found.resident_bytes;
   plan.plain_peak_bytes = found.plain_peak_bytes;
@@ -119,7 +121,8 @@ class Chooser {
   Bytes room_at_cut(const Schedule& schedule) const {
     const std::vector<OpId>& steps = schedule.plan.steps;
     const auto at = std::ranges::find(steps, source_->cut()) - steps.begin();
-    return schedule.plan.budget_bytes - simulate(*schedule.graph, steps).memory[at];
+    return schedule.plan.budget_bytes -
+           simulate(*schedule.graph, steps, schedule.plan.offloading).memory[at];
   }
 
   // A plan of this graph is within the budget, and no higher at the guesses than the schedule is.
@@ -157,6 +160,11 @@ Choice choose(const StepGraph& source, const Forward& forward, bool is_sharded,
   PlanRequest request;
   if (is_sharded) request.orders = source.orders_by_segment();
   const Schedule best = chooser.with_waiting(chooser.best(request));
+  if (source.movables()) {
+    const Schedule moving = with_moves(best, source, forward, false);
+    if (!chooser.has_guesses()) return {moving, moving};
+    return {moving, with_moves(chooser.cautious(best), source, forward, true)};
+  }
   if (!request.orders) {
     return {best, chooser.with_forward(chooser.has_guesses() ? chooser.cautious(best) : best)};
   }

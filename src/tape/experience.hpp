@@ -37,6 +37,7 @@ struct Experience {
   std::unordered_set<Key> untrusted_operations;  // they did more than they declare
   Costs costs;
   Routes routes;
+  std::shared_ptr<Offloader> offloader;
   std::vector<Leftover> leftovers;  // the latest batch and outputs, which the loop may still hold
   std::vector<Leftover> earlier;    // those of the steps whose gradients this one adds to
   Bytes earlier_bytes = 0;          // no less than has ever been left of them at a backward

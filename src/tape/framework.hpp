@@ -31,6 +31,8 @@ class Interface {
   virtual ~Interface() = default;
 };
 
+class Offloaded;
+
 // Keeps a storage's memory.
 class Buffer : public Interface {
  public:
@@ -39,6 +41,8 @@ class Buffer : public Interface {
   virtual bool is_shared() const = 0;
   virtual std::shared_ptr<Buffer> clone() const = 0;
   virtual Key digest() const = 0;
+
+  std::shared_ptr<Offloaded> offloaded;  // once a plan has moved it
 };
 using BufferPtr = std::shared_ptr<Buffer>;
 

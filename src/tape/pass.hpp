@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 
 #include "tape/cells.hpp"
 
@@ -19,6 +20,15 @@ struct FunctionUse {
   Bytes level_before = 0;
   Bytes peak_bytes = 0;
   Bytes made_bytes = 0;
+};
+
+// A call of forward, before which moves can be made.
+struct Visit {
+  std::int64_t clock = 0;
+  std::optional<std::int64_t> call;  // its number, if it may be repeated
+  std::shared_ptr<const Layer> layer;
+  std::vector<StorageId> weights;
+  double seconds = 0;
 };
 
 struct Level {
@@ -45,6 +55,8 @@ struct Pass {
   std::vector<Saved*> saved;  // null where autograd has let go
   std::vector<std::pair<NodeNumber, std::shared_ptr<const Layer>>> nodes;
   std::map<NodeNumber, FunctionUse> functions;
+  // Those that each of them read. Its backward may read them too, without having saved them.
+  std::map<NodeNumber, std::vector<StorageId>> weights;
   std::map<StorageId, Copy> copies;  // of the model's buffers, so that a refusal can undo a write
 };
 using PassPtr = std::shared_ptr<Pass>;

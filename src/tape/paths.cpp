@@ -121,6 +121,10 @@ Routes::Forecast Routes::forecast(const Situation& situation) {
     const Situation& known = route->situation;
     if (known.key == model.situation.key && known.batch == model.situation.batch) {
       forecast.allowance.marks.push_back(route->marks);
+      // The first backward of a step is the one that all of its first forward led to.
+      if (route->moves && (!forecast.moves || route->moves->cut < forecast.moves->cut)) {
+        forecast.moves = route->moves;
+      }
       forecast.is_ample &= route->is_ample();  // a step may have several backwards
     }
   }

@@ -57,6 +57,7 @@ struct Route {
   bool keeps_all = false;
   Plan plan;
   std::shared_ptr<const Graph> graph;
+  MoveScriptPtr moves;  // they are of use to forward even with no program
   double waste = 0;  // by smaller steps that a plan of their own would have made faster, in steps
 };
 using RoutePtr = std::shared_ptr<Route>;
@@ -97,7 +98,8 @@ class Routes {
  public:
   struct Forecast {
     std::vector<RoutePtr> routes;
-    Allowance allowance;      // its room is the whole budget
+    Allowance allowance;  // its room is the whole budget
+    MoveScriptPtr moves;
     bool is_covered = false;  // some route had a batch at least as large
     bool is_ample = false;
   };

@@ -27,8 +27,30 @@ bool Replay::frees(const Program::Action& action, const Cell& cell) const {
                              [&](std::size_t at) { return script_.cells[at].get() == &cell; });
 }
 
+CellPtr Replay::find_cell(std::int64_t number) const {
+  const auto found = cells_by_number_.find(number);
+  return found == cells_by_number_.end() ? nullptr : found->second;
+}
+
+void Replay::begin_moves(bool is_ready) {
+  const Program& own = program();
+  if (!offloader_ || !own.moves_after_rerun) return;
+  for (const CellPtr& cell : script_.cells) cells_by_number_[cell->number - origin_.cell] = cell;
+  const MoveScriptPtr& moves = is_ready && own.moves ? own.moves : own.moves_after_rerun;
+  if (own.moves) offloader_->expect(*own.moves);
+  cut_ = moves->cut;
+  const auto find = [this](std::int64_t number) { return find_cell(number); };
+  offloader_->follow(moves, is_ready ? cut_ + 1 : 1, find, script_.cells);
+}
+
+void Replay::make_moves(std::int64_t step) const {
+  if (!offloader_) return;
+  offloader_->reach(cut_ + step, [this](std::int64_t number) { return find_cell(number); });
+}
+
 void Replay::perform(const Program::Action& action) const {
   if (action.call) {
+    make_moves(action.step);
     repeat(*script_.calls[*action.call], [&](const Cell& cell) { return frees(action, cell); });
   }
   for (const std::size_t at : action.frees) script_.cells[at]->buffer.reset();
@@ -43,6 +65,7 @@ void Replay::begin(const std::vector<CellPtr>& kept) {
   for (const CellPtr& cell : kept) {
     if (!is_ready || !staying.contains(cell.get())) cell->buffer.reset();
   }
+  begin_moves(is_ready);
   if (is_ready) return;
   for (const Program::Action& action : program().forward) perform(action);
 }
@@ -50,6 +73,7 @@ void Replay::begin(const std::vector<CellPtr>& kept) {
 void Replay::reach(std::size_t stage) {
   copies_.clear();
   while (has_work_before(stage)) perform(program().actions[next_++]);
+  make_moves(program().stages[stage].step);
 }
 
 void Replay::leave(std::size_t stage) {
@@ -87,6 +111,7 @@ std::vector<CellPtr> Replay::end() {
       if (!staying.contains(cell.get())) cell->buffer.reset();
     }
   }
+  if (offloader_) offloader_->settle();
   return carried;
 }
 

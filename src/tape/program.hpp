@@ -4,6 +4,7 @@
 #include <optional>
 #include <unordered_map>
 
+#include "tape/offloader.hpp"
 #include "tape/pass.hpp"
 
 namespace remate::tape {
@@ -21,10 +22,12 @@ struct Program {
   struct Action {
     std::optional<std::size_t> call;
     std::vector<std::size_t> frees;  // once the call has run
+    std::int64_t step = 0;           // of the plan, counted from the end of forward
   };
   // One of autograd's nodes. It runs between two positions in `actions`.
   struct Stage {
     NodeNumber node = 0;
+    std::int64_t step = 0;
     std::size_t start = 0;
     std::size_t end = 0;
     // Unpacking a saved tensor shows that a node has begun. One that might not do so needs a hook.
@@ -41,6 +44,8 @@ struct Program {
   std::vector<Action> actions;
   std::vector<Stage> stages;
   std::unordered_map<std::int64_t, std::size_t> stage_of_saved;
+  MoveScriptPtr moves;              // for the user's forward and this backward, if they fit
+  MoveScriptPtr moves_after_rerun;  // for `forward` and `actions`
 };
 
 // A program with one step's cells and calls.
@@ -55,7 +60,8 @@ struct Script {
 // Follows a script while autograd runs.
 class Replay {
  public:
-  Replay(Script script, const Origin& origin) : script_(std::move(script)), origin_(origin) {}
+  Replay(Script script, const Origin& origin, std::shared_ptr<Offloader> offloader = nullptr)
+      : script_(std::move(script)), origin_(origin), offloader_(std::move(offloader)) {}
 
   const Program& program() const { return *script_.program; }
   std::optional<std::size_t> stage_of(const Saved& saved) const;
@@ -81,9 +87,15 @@ class Replay {
  private:
   bool frees(const Program::Action& action, const Cell& cell) const;
   void perform(const Program::Action& action) const;
+  void begin_moves(bool is_ready);
+  void make_moves(std::int64_t step) const;
+  CellPtr find_cell(std::int64_t number) const;
 
   Script script_;
   Origin origin_;
+  std::shared_ptr<Offloader> offloader_;
+  std::int64_t cut_ = 0;  // of the moves that are followed
+  std::unordered_map<std::int64_t, CellPtr> cells_by_number_;
   std::size_t next_ = 0;
   std::unordered_map<const Cell*, BufferPtr> copies_;
 };

@@ -176,18 +176,51 @@ void Recorder::overwrite(const Inputs& inputs) {
   }
 }
 
+// Only those that could move. Their size is noted even with no offloader, for a refusal's advice.
+std::vector<StorageId> Recorder::weights_among(std::span<const Tensor* const> tensors) {
+  std::vector<StorageId> weights;
+  Bytes bytes = 0;
+  for (const Tensor* tensor : tensors) {
+    if (!storages_->residents.weights.contains(tensor->storage)) continue;
+    if (is_among(weights, tensor->storage)) continue;
+    if (const Bytes own = tensor->storage_bytes(); own >= least_moved_bytes) {
+      weights.push_back(tensor->storage);
+      bytes += own;
+    }
+  }
+  tape_->most_weight_bytes = std::max(tape_->most_weight_bytes, bytes);
+  return weights;
+}
+
 // Returns the call's cost, unless it has to be measured.
 std::optional<Cost> Recorder::make_room_for(Invocation& invocation, Key key,
-                                            std::optional<Cost> borrowed) {
+                                            std::optional<Cost> borrowed, const Call* call,
+                                            bool is_recorded) {
   const Operation& operation = *invocation.operation;
   const Cost* own = experience_->costs.find(key);
   const std::optional<Cost> cost = own != nullptr ? *own : borrowed;
-  if (storages_->kept.bytes() > 0 && cost && !operation.has_dynamic_shape) {
-    storages_->make_room(cost->peak_bytes);
-  } else if (storages_->kept.bytes() > 0) {
+  const auto peak_bytes = [&] {
+    if (cost && !operation.has_dynamic_shape) return cost->peak_bytes;
     const Bytes input_bytes = input_bytes_of(invocation);
     const Bytes output_bytes = invocation.guess_output_bytes(input_bytes);
-    storages_->make_room(experience_->costs.guess_peak(operation, input_bytes, output_bytes));
+    return experience_->costs.guess_peak(operation, input_bytes, output_bytes);
+  };
+  std::vector<StorageId> weights;
+  if (storages_->offloader || !tape_->calls.is_on_a_route()) {
+    std::vector<const Tensor*> tensors;
+    for (const auto& [tensor, role] : invocation.operands) tensors.push_back(tensor);
+    weights = weights_among(tensors);
+  }
+  if (invocation.in_function && !weights.empty()) {
+    std::ranges::copy(weights, std::back_inserter(owner->weights[*invocation.in_function]));
+  }
+  // Other code's calls come and go, and would shift the positions of the moves.
+  if (storages_->offloader && (is_recorded || !weights.empty())) {
+    tape_->visit({storages_->clock(), call != nullptr ? std::optional(call->number) : std::nullopt,
+                  layers_.back().layer, std::move(weights), cost ? cost->seconds : 0},
+                 peak_bytes());
+  } else if (storages_->offloader || storages_->kept.bytes() > 0) {
+    storages_->make_room(peak_bytes());
   }
   return operation.is_collective ? Cost{} : cost;
 }
@@ -261,7 +294,7 @@ void Recorder::record(Invocation& invocation) {
   const Key random_state = must_not_draw ? invocation.random_state() : 0;
 
   const Key key = cost_key_of(invocation);
-  const std::optional<Cost> known = make_room_for(invocation, key, borrowed);
+  const std::optional<Cost> known = make_room_for(invocation, key, borrowed, call.get(), true);
   if (known) invocation.run();
   Cost cost = known ? *known : measure(invocation, key);
 
@@ -280,6 +313,7 @@ void Recorder::record(Invocation& invocation) {
     }
     experience_->costs.add(key, cost);
   }
+  if (!tape_->visits.empty()) tape_->visits.back().seconds = cost.seconds;
   tape_->calls.note_cost(operation.is_trusted ? key : 0, cost);
 
   const Invocation::Results& results = invocation.results();
@@ -316,7 +350,7 @@ void Recorder::count(Invocation& invocation, bool is_of_step) {
   }
   const Bytes level = storages_->level();
   const Key key = cost_key_of(invocation);
-  const std::optional<Cost> known = make_room_for(invocation, key, std::nullopt);
+  const std::optional<Cost> known = make_room_for(invocation, key, std::nullopt, nullptr, false);
   if (known) invocation.run();
   const Cost cost = known ? *known : measure(invocation, key);
   const std::vector<StorageId> given = storages_of(invocation);
@@ -327,9 +361,14 @@ void Recorder::count(Invocation& invocation, bool is_of_step) {
   note_level(invocation, level, cost);
 }
 
-void Recorder::allow(Bytes peak_bytes) {
+void Recorder::allow(Bytes peak_bytes, std::span<const Tensor* const> inputs) {
   storages_->advance();
-  storages_->make_room(peak_bytes);
+  std::vector<StorageId> weights = weights_among(inputs);
+  if (storages_->offloader && !weights.empty()) {
+    tape_->visit({storages_->clock(), {}, layers_.back().layer, std::move(weights)}, peak_bytes);
+  } else {
+    storages_->make_room(peak_bytes);
+  }
   note_level(storages_->level() + peak_bytes);
 }
 
@@ -368,7 +407,7 @@ BufferPtr Recorder::remake_with_spares(const CellPtr& cell, Bytes peak_bytes) {
       }
     }
   }
-  const std::vector<BufferPtr> buffers = remake(cells);
+  const std::vector<BufferPtr> buffers = remake(cells, storages_->offloader.get());
   for (std::size_t at = 1; at < cells.size(); ++at) {
     cells[at]->buffer = buffers[at];
     storages_->kept.add(cells[at], storages_->block_of(*cells[at]));

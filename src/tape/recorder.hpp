@@ -67,7 +67,7 @@ class Recorder {
   void count(Invocation& invocation, bool is_of_step);
 
   // Before and after a call that runs out of sight, and takes so much.
-  void allow(Bytes peak_bytes);
+  void allow(Bytes peak_bytes, std::span<const Tensor* const> inputs = {});
   void take_result(const Tensor& tensor);
   // A backward that builds a graph is recorded like forward, and reads saved tensors with no plan.
   // This returns null if the user's code still has the storage. Otherwise the caller makes a tensor
@@ -87,7 +87,9 @@ class Recorder {
   void follow(const Invocation& invocation, const Inputs& inputs);
   CallPtr new_call(const Invocation& invocation, const Inputs& inputs);
   void overwrite(const Inputs& inputs);
-  std::optional<Cost> make_room_for(Invocation& invocation, Key key, std::optional<Cost> borrowed);
+  std::vector<StorageId> weights_among(std::span<const Tensor* const> tensors);
+  std::optional<Cost> make_room_for(Invocation& invocation, Key key, std::optional<Cost> borrowed,
+                                    const Call* call, bool is_recorded);
   Cost measure(Invocation& invocation, Key key);
   void connect(const CallPtr& call, Invocation& invocation, const Inputs& inputs,
                std::span<const EntryPtr> outputs, std::span<const std::size_t> positions);

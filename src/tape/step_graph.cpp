@@ -10,6 +10,7 @@
 #include "graph/structure.hpp"
 #include "report/occupancy.hpp"
 #include "schedule/simulate.hpp"
+#include "tape/move_graph.hpp"
 
 namespace remate::tape {
 namespace {
@@ -51,7 +52,8 @@ class Table {
 
 }  // namespace
 
-Forward::Forward(const Tape& tape, const Pass& first, Bytes gradient_bytes) {
+Forward::Forward(const Tape& tape, const Pass& first, Bytes gradient_bytes, bool offloads)
+    : visits_(tape.visits), weight_bytes_(tape.most_weight_bytes), offloads_(offloads) {
   const Bytes held = tape.storages.level() + gradient_bytes;
   levels_.push_back({0, tape.experience->graphless_peak + first.gradient_bytes - held});
   bool has_begun = false;
@@ -69,6 +71,7 @@ Forward::Forward(const Tape& tape, const Pass& first, Bytes gradient_bytes) {
 }
 
 Bytes Forward::workspace(std::vector<CellPtr> kept) const {
+  if (offloads_) std::erase_if(kept, [](const CellPtr& cell) { return is_movable(*cell); });
   std::ranges::sort(kept, std::greater{}, &Cell::retired_at);
   Bytes to_come = 0;
   for (const CellPtr& cell : kept) to_come += cell->bytes;
@@ -79,7 +82,23 @@ Bytes Forward::workspace(std::vector<CellPtr> kept) const {
     }
     peak = std::max(peak, bytes - to_come);
   }
-  return peak + carried_bytes_;
+  return peak + carried_bytes_ + (offloads_ ? weight_bytes_ : 0);
+}
+
+std::vector<Bytes> Forward::levels_by_visit(std::vector<CellPtr> kept) const {
+  std::ranges::sort(kept, std::greater{}, &Cell::retired_at);
+  std::vector<Bytes> peaks(visits_.size() + 1);
+  Bytes kept_bytes = 0;
+  for (const auto& [clock, bytes] : levels_) {
+    for (; !kept.empty() && kept.back()->retired_at <= clock; kept.pop_back()) {
+      kept_bytes += kept.back()->bytes;
+    }
+    Bytes& peak =
+        peaks[std::ranges::upper_bound(visits_, clock, {}, &Visit::clock) - visits_.begin()];
+    peak = std::max(peak, bytes + kept_bytes + carried_bytes_);
+  }
+  peaks.front() += weight_bytes_;  // a teacher may run with the model's own weights
+  return peaks;
 }
 
 StepGraph::StepGraph(const Tape& tape, Backward backward, Frame frame, Bytes forward_workspace)
@@ -105,6 +124,9 @@ StepGraph::StepGraph(const Tape& tape, Backward backward, Frame frame, Bytes for
     }
   }
   calls_ = calls_behind(saved_, [&](const Cell& cell) { return in_hand_.contains(&cell); });
+  for (const PassPtr& pass : tape.passes()) {
+    function_weights_.insert(pass->weights.begin(), pass->weights.end());
+  }
   // A call's op also has the cost of repeating it, which must not add to the plain step's.
   for (const CallPtr& call : calls_)
     other_seconds_ -= call->cost.seconds + frame_.tick * repeat_ticks;
@@ -124,6 +146,19 @@ const CallPtr* StepGraph::call_at(OpId op) const {
   return 0 < op && op < cut() ? &calls_[op - 1] : nullptr;
 }
 
+std::vector<StorageId> StepGraph::weights_of(OpId op) const {
+  std::vector<StorageId> weights;
+  std::vector<CellPtr> cells;
+  if (const CallPtr* call = call_at(op)) cells = (*call)->inputs;
+  if (const Stage* stage = stage_at(op)) {
+    cells = cells_of(*stage);
+    const auto found = function_weights_.find(stage->node);
+    if (found != function_weights_.end()) weights = found->second;
+  }
+  for (const CellPtr& cell : cells) weights.push_back(cell->weight);
+  return weights;
+}
+
 Bytes StepGraph::unread_bytes() const {
   Bytes bytes = 0;
   for (const CellPtr& cell : waiting_) {
@@ -133,6 +168,10 @@ Bytes StepGraph::unread_bytes() const {
 }
 
 Graph StepGraph::build(const Variant& variant) const {
+  return movables() ? with_movables(build_fixed(variant), *this) : build_fixed(variant);
+}
+
+Graph StepGraph::build_fixed(const Variant& variant) const {
   GraphBuilder builder(rounding_);
   std::vector<ValueId> batch;  // so that the graph shows what grows with it
   for (const auto& [name, bytes] : frame_.residents) {
@@ -231,7 +270,7 @@ Graph StepGraph::build(const Variant& variant) const {
 
 Bytes StepGraph::unsplit_peak() const {
   if (frame_.unsplit_bytes <= 0) return 0;
-  const Graph graph = build({});
+  const Graph graph = build_fixed({});
   return simulate(graph, plain_steps(graph)).memory[cut()] + frame_.unsplit_bytes;
 }
 
@@ -305,13 +344,16 @@ Script StepGraph::script(const std::vector<OpId>& steps, bool carries) const {
     }
     return frees;
   };
+  const auto after_cut = std::ranges::find(steps, cut()) + 1;
   std::vector<Program::Action>* actions = &program->actions;
   program->stages.resize(backward_.stages.size());
   for (auto step = steps.rbegin(); step != steps.rend(); ++step) {
+    const std::int64_t from_cut = step.base() - after_cut;
     if (const Stage* stage = stage_at(*step)) {
       const std::size_t at = stage - backward_.stages.data();
       Program::Stage& own = program->stages[at];
       own.node = stage->node - origin_.node;
+      own.step = from_cut;
       own.end = actions->size();
       if (auto frees = last_uses(cells_of(*stage)); !frees.empty()) actions->push_back({{}, frees});
       own.start = actions->size();
@@ -329,7 +371,7 @@ Script StepGraph::script(const std::vector<OpId>& steps, bool carries) const {
       for (const CellPtr& cell : made) read_again.erase(cell.get());
       std::ranges::copy(last_uses((*call)->inputs), std::back_inserter(frees));
       for (const CellPtr& cell : (*call)->inputs) read_again.insert(cell.get());
-      actions->push_back({position_of(*call), frees});
+      actions->push_back({position_of(*call), frees, from_cut});
     } else if (*step == cut()) {
       program->kept.assign(needed.begin(), needed.end());
       actions = &program->forward;
@@ -357,8 +399,12 @@ Graph enlarged(Graph graph, Bytes state_bytes, const std::map<std::size_t, Bytes
   } else if (state_bytes > 0) {
     graph.tensors.push_back(state);
   }
+  const std::size_t update =
+      std::ranges::find(graph.ops, Phase::update, &Op::phase) - graph.ops.begin();
   for (const auto& [from_end, bytes] : workspaces) {
-    graph.ops.at(graph.ops.size() - 1 - from_end).workspace += bytes;
+    const std::size_t count = from_end == 0 ? graph.ops.size() - update : 1;
+    for (std::size_t at = 0; at < count; ++at)
+      graph.ops.at(update - from_end + at).workspace += bytes;
   }
   return graph;
 }

@@ -40,21 +40,31 @@ struct Frame {
   double step_seconds = 0;
   double tick = 0;          // in seconds
   Bytes unsplit_bytes = 0;  // what the plain step's loss would hold beyond this one's
+  // Their bytes are among the residents', and their updates stand for the optimizer's step.
+  std::shared_ptr<const Movables> movables;
 };
 
 // The memory of the user's forward as it ran, above what is still held at backward.
 class Forward {
  public:
   // It covers the passes from `first` on.
-  Forward(const Tape& tape, const Pass& first, Bytes gradient_bytes);
+  Forward(const Tape& tape, const Pass& first, Bytes gradient_bytes, bool offloads = false);
 
-  // The most that it takes beside these cells, if it keeps them.
+  // The most that it takes beside these cells, if it keeps them. One that offloads has
+  // moved all that it can, and holds only the weights of its call.
   Bytes workspace(std::vector<CellPtr> kept = {}) const;
   // With all that it did keep, which an earlier plan chose.
   Bytes peak_bytes() const { return peak_bytes_ + carried_bytes_; }
+  void set_offloads(bool offloads) { offloads_ = offloads; }
+  const std::vector<Visit>& visits() const { return visits_; }
+  // With these cells kept and no moves: the most before the first visit, and from each to the next.
+  std::vector<Bytes> levels_by_visit(std::vector<CellPtr> kept) const;
 
  private:
   std::vector<Level> levels_;
+  std::vector<Visit> visits_;
+  Bytes weight_bytes_;
+  bool offloads_;
   Bytes peak_bytes_ = 0;
   Bytes carried_bytes_ = 0;  // what the loop holds during the next forward only
 };
@@ -65,6 +75,8 @@ class StepGraph {
   StepGraph(const Tape& tape, Backward backward, Frame frame, Bytes forward_workspace);
 
   Graph build(const Variant& variant) const;
+  // The same, with nothing movable.
+  Graph build_fixed(const Variant& variant) const;
   // The plain step's peak at its loss, if this step's loss is split, or else 0.
   Bytes unsplit_peak() const;
   OpId cut() const { return 1 + static_cast<OpId>(calls_.size()); }
@@ -78,6 +90,12 @@ class StepGraph {
   Bytes unread_bytes() const;
   const std::vector<CallPtr>& calls() const { return calls_; }
   const Backward& backward() const { return backward_; }
+  const Origin& origin() const { return origin_; }
+  // Null if nothing is offloaded.
+  const std::shared_ptr<const Movables>& movables() const { return frame_.movables; }
+  std::vector<StorageId> weights_of(OpId op) const;
+  // Those that the graph has a tensor for.
+  std::vector<CellPtr> loose(std::vector<CellPtr> cells) const;
 
   // Orders that keep the last few segments whole, and repeat each other one on demand.
   std::vector<std::vector<OpId>> orders_by_segment() const;
@@ -87,7 +105,6 @@ class StepGraph {
 
  private:
   bool is_loose(const Cell& cell) const { return cell.producer && !in_hand_.contains(&cell); }
-  std::vector<CellPtr> loose(std::vector<CellPtr> cells) const;
   const CallPtr* call_at(OpId op) const;
 
   Backward backward_;
@@ -100,6 +117,7 @@ class StepGraph {
   std::vector<CellPtr> saved_, waiting_;
   std::unordered_set<const Cell*> read_;  // the same as `saved_`
   std::vector<CallPtr> calls_;
+  std::map<NodeNumber, std::vector<StorageId>> function_weights_;
 };
 
 // A step's graph with more optimizer state, and with more workspace for some stages. Those are

@@ -52,6 +52,7 @@ EntryPtr Storages::meet(const Tensor& tensor, const PassPtr& reader) {
     entry->is_buffer = residents.buffers.contains(entry->id);
     entry->counts_parts = !is_ours && !entry->is_buffer;
     entry->cell->is_fixed = entry->is_weight || entry->is_buffer;
+    if (entry->is_weight) entry->cell->weight = entry->id;
   } else if (tensor.is_parameter && entry->is_made) {  // a lazy module has just made its weight
     pin(*entry);
     disown(entry);
@@ -145,7 +146,8 @@ void Storages::evict() {
   allowance = {};
 }
 
-void Storages::make_room(Bytes size) {
+void Storages::make_room(Bytes size, std::span<const StorageId> weights) {
+  if (offloader && size > free_bytes()) offloader->shed(size - free_bytes(), weights);
   if (size > free_bytes()) evict();
 }
 
@@ -165,6 +167,7 @@ CellPtr Storages::split(Entry& entry, Key mark, bool has_changed) {
   old->watch.reset();
   entry.cell = new_cell(old->bytes, buffer, mark);
   entry.cell->is_fixed = entry.is_weight || entry.is_buffer;
+  entry.cell->weight = std::exchange(old->weight, nullptr);
   entry.is_blank = false;
   entry.digest.reset();
   entry.is_changing |= is_pinned && old->buffer;
@@ -192,6 +195,7 @@ bool Storages::has_changed_unseen(Entry& entry) {
     has_changed = true;
     suspect_sites_->insert(entry.digest->site);
   }
+  if (offloader && entry.digest) offloader->sweep(entry.cell->weight);
   if (has_changed) split(entry, 0, true);
   return has_changed;
 }

@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "capture/records.hpp"
+#include "tape/offloader.hpp"
 #include "tape/pass.hpp"
 
 namespace remate::tape {
@@ -74,7 +75,10 @@ class Storages {
   Bytes level() const { return live_bytes_ + pinned.bytes(); }
   Bytes outside_bytes() const { return outside_bytes_; }
   // What can be allocated before the kept cells have to go.
-  Bytes free_bytes() const { return allowance.room - level() - kept.bytes() - outside_bytes_; }
+  Bytes free_bytes() const {
+    const Bytes moving = offloader ? offloader->balance() : 0;
+    return allowance.room - level() - kept.bytes() - outside_bytes_ - moving;
+  }
   Bytes block_of(const Cell& cell) const { return block_bytes(cell.bytes, rounding); }
   std::int64_t clock() const { return clock_; }
   std::vector<EntryPtr> entries() const;
@@ -104,7 +108,8 @@ class Storages {
 
   // Backward then starts by running forward again.
   void evict();
-  void make_room(Bytes size);
+  // Offloaded residents go first, but for these weights.
+  void make_room(Bytes size, std::span<const StorageId> weights = {});
   // Before each call.
   void advance();
   // Catches up with all that has happened out of sight.
@@ -114,6 +119,7 @@ class Storages {
 
   Allowance allowance;
   Residents residents;
+  std::shared_ptr<Offloader> offloader;
   Rounding rounding = Rounding::none;
   Ledger kept, pinned;      // the cells that the user's code has let go of
   bool is_resting = false;  // a backward has ended, and no forward has begun since

@@ -78,6 +78,8 @@ bool Tape::open_step(Situation situation, const Opening& opening) {
   cells_.clear();
   calls_.clear();
   activity = {};
+  visits.clear();
+  most_weight_bytes = 0;
   mark = 0;
   first_keepable_ = 0;
   gradient_bytes_ = opening.gradient_bytes;
@@ -85,6 +87,7 @@ bool Tape::open_step(Situation situation, const Opening& opening) {
 
   Routes::Forecast forecast = experience->routes.forecast(situation_);
   storages.allowance = std::move(forecast.allowance);
+  storages.offloader = experience->offloader;
   storages.allowance.room = std::max(storages.allowance.room, opening.budget_bytes) -
                             opening.resident_bytes - gradient_bytes_;
   Bytes left_bytes = 0;
@@ -95,6 +98,11 @@ bool Tape::open_step(Situation situation, const Opening& opening) {
   std::erase_if(experience->earlier, [&](const auto& each) {
     return !opening.accumulates || !each.storage->is_alive();
   });
+  if (storages.offloader) {
+    const auto room = [this] { return storages.free_bytes(); };
+    storages.offloader->follow(forecast.moves, 0, {}, {}, room);
+    storages.offloader->reach(0, {}, room);
+  }
   // An earlier pass that still waits for its backward is not part of any route.
   if (!forecast.is_ample || opening.must_record || may_reach_earlier_steps()) {
     is_recording_ = true;
@@ -184,6 +192,12 @@ void Tape::expose(StorageId id, bool is_lasting) {
   if (!entry) return;
   storages.has_changed_unseen(*entry);
   if (entry->is_weight) {  // kernels read weights far more often than they write them
+    if (const auto& offloader = storages.offloader; offloader && !visits.empty()) {
+      std::vector<StorageId>& weights = visits.back().weights;
+      weights.push_back(id);
+      storages.make_room(offloader->missing_bytes(weights), weights);
+      offloader->borrow(weights);
+    }
     if (entry->cell->readers > 0) storages.take_digest(*entry, 0);
     return;
   }
@@ -202,6 +216,21 @@ void Tape::cross_border() {
   storages.advance();
   storages.pin_all();
   ++segment;
+}
+
+void Tape::visit(Visit visit, Bytes peak_bytes) {
+  Offloader& offloader = *storages.offloader;
+  const std::vector<StorageId>& weights = visits.emplace_back(std::move(visit)).weights;
+  // The user's code has let go of the kept cells, so it cannot write to one that is on its way.
+  const auto find_kept = [this](std::int64_t number) {
+    CellPtr cell = 0 <= number && number < std::ssize(cells_) ? cells_[number].lock() : nullptr;
+    return cell && cell->producer && cell->ledger ? cell : nullptr;
+  };
+  offloader.give_back(weights);
+  offloader.reach_call(std::ssize(visits) - 1, find_kept,
+                       [&] { return storages.free_bytes() - peak_bytes; });
+  storages.make_room(peak_bytes + offloader.missing_bytes(weights), weights);
+  offloader.borrow(weights);
 }
 
 void Tape::abandon() {
@@ -283,6 +312,7 @@ void Tape::leave(const Tensor& tensor) {
 
 void Tape::close(std::int64_t surroundings) {
   storages.settle();
+  if (storages.offloader) storages.offloader->give_back();
   Key in_hand = 0;
   for (const EntryPtr& entry : storages.made()) {
     Cell& cell = *entry->cell;
@@ -362,9 +392,10 @@ void Tape::learn(const Schedule& schedule, const Lesson& lesson) {
   const bool is_reusable =
       lesson.is_reusable && !calls.is_lost() && !(reads_history && may_reach_earlier_steps());
   ending_.surroundings = lesson.surroundings;
-  experience->routes.add(std::make_shared<Route>(Route{
-      situation_, calls.trail(), outline.trail(), ending_, is_reusable ? script.program : nullptr,
-      marks, schedule.keeps_all, with_host_time(schedule, lesson.tick), schedule.graph}));
+  experience->routes.add(std::make_shared<Route>(
+      Route{situation_, calls.trail(), outline.trail(), ending_,
+            is_reusable ? script.program : nullptr, marks, schedule.keeps_all,
+            with_host_time(schedule, lesson.tick), schedule.graph, script.program->moves}));
 }
 
 std::map<Key, Cost> Tape::measured_costs() const {
@@ -409,7 +440,7 @@ BufferPtr Tape::unpack(const Saved& saved) {
   if (cell->buffer) return cell->buffer;
   if (BufferPtr alive = saved.entry->storage->hold()) return alive;
   // No plan foresees a read by other code than backward's.
-  return remake({&cell, 1}).front();
+  return remake({&cell, 1}, storages.offloader.get()).front();
 }
 
 }  // namespace remate::tape

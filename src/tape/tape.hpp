@@ -85,6 +85,8 @@ class Tape : public std::enable_shared_from_this<Tape> {
   void note_write(StorageId id);
   // A sharded module's weights are there for its own backward only, so no repeat may cross this.
   void cross_border();
+  // Before a call that takes so much, and needs the visit's weights on the device.
+  void visit(Visit visit, Bytes peak_bytes);
   // After an interrupt or a refusal.
   void abandon();
 
@@ -105,7 +107,9 @@ class Tape : public std::enable_shared_from_this<Tape> {
   Plan with_host_time(const Schedule& schedule, double tick) const;
   // Those of this step's calls that are worth storing.
   std::map<Key, Cost> measured_costs() const;
-  void prepare_backward(Script script) { replay.emplace(std::move(script), origin_); }
+  void prepare_backward(Script script) {
+    replay.emplace(std::move(script), origin_, storages.offloader);
+  }
   // Runs forward again if the cells that the script keeps are not all there.
   void begin_backward();
   void end_backward();
@@ -127,6 +131,8 @@ class Tape : public std::enable_shared_from_this<Tape> {
   Follower outline{&Route::outline};
   std::optional<Replay> replay;
   Activity activity;
+  std::vector<Visit> visits;    // of this step, if it offloads
+  Bytes most_weight_bytes = 0;  // that one of its calls has read
   Key mark = 0;
   int segment = 0;
   std::int64_t call_count = 0;

@@ -207,7 +207,9 @@ class Interrupter:
         return self.calls
 
 
-@pytest.mark.parametrize(("is_first_step", "caller"), [(True, None), (False, None), (False, "close")])
+@pytest.mark.parametrize(
+    ("is_first_step", "caller"), [(True, None), (False, None), (False, "close")]
+)
 def test_an_interrupt_always_arrives_and_the_next_step_is_right(is_first_step, caller):
     model, x, y = perceptron()
     batch = x[:256], y[:256]

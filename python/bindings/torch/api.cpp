@@ -21,6 +21,7 @@ const Torch& torch() {
 void bind_torch(nb::module_& module) {
   module.def("connect_torch", &connect_torch, nb::arg("native"));
   bind_torch_census(module);
+  bind_torch_offload(module);
   bind_torch_tape(module);
   bind_torch_recorder(module);
 }

@@ -109,6 +109,7 @@ struct Unobserved {
 };
 
 void bind_torch_census(nb::module_& module);
+void bind_torch_offload(nb::module_& module);
 void bind_torch_recorder(nb::module_& module);
 void bind_torch_tape(nb::module_& module);
 

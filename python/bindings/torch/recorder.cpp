@@ -96,10 +96,14 @@ class TorchRecorder {
     return invocation.result;
   }
 
-  void allow(Bytes peak_bytes) {
+  void allow(Bytes peak_bytes, nb::handle inputs) {
     const With plainly(torch().no_function_modes);
     owner();
-    core_.allow(peak_bytes);
+    std::vector<TorchTensor> parts;
+    for (const nb::handle tensor : inputs) TorchTensor::add_parts(tensor, parts);
+    std::vector<const tape::Tensor*> tensors(parts.size());
+    std::ranges::transform(parts, tensors.begin(), [](const TorchTensor& part) { return &part; });
+    core_.allow(peak_bytes, tensors);
   }
 
   void take_results(nb::handle tensors) {
@@ -255,7 +259,7 @@ void bind_torch_recorder(nb::module_& module) {
       .def("run", &TorchRecorder::run, "op"_a, "args"_a, "kwargs"_a)
       .def("count", &TorchRecorder::count<true>, "op"_a, "args"_a, "kwargs"_a)
       .def("tally", &TorchRecorder::count<false>, "op"_a, "args"_a, "kwargs"_a)
-      .def("allow", &TorchRecorder::allow, "peak_bytes"_a)
+      .def("allow", &TorchRecorder::allow, "peak_bytes"_a, "inputs"_a = nb::tuple())
       .def("take_results", &TorchRecorder::take_results, "tensors"_a)
       .def("enter", &TorchRecorder::enter, "module"_a, "is_outermost"_a)
       .def("leave", &TorchRecorder::leave, "module"_a);

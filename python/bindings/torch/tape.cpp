@@ -92,7 +92,8 @@ void lend_stand_ins(const std::vector<TorchSaved*>& all, const std::vector<Torch
   std::vector<CellPtr> cells;
   cells.reserve(real.size());
   for (const TorchSaved* saved : real) cells.push_back(saved->entry->cell);
-  const std::vector<tape::BufferPtr> made = tape::remake(cells);
+  const std::vector<tape::BufferPtr> made =
+      tape::remake(cells, real.empty() ? nullptr : real.front()->tape->storages.offloader.get());
   std::unordered_map<const tape::Cell*, tape::BufferPtr> buffers;
   for (std::size_t at = 0; at < cells.size(); ++at) buffers[cells[at].get()] = made[at];
   for (TorchSaved* saved : all) {
@@ -217,17 +218,36 @@ void bind_planning(nb::module_& module) {
       .def(nb::init<std::string, std::vector<std::pair<std::string, Bytes>>, Bytes, double, double,
                     Bytes>(),
            "name"_a, "residents"_a, "step_workspace"_a, "step_seconds"_a, "tick"_a,
-           "unsplit_bytes"_a);
+           "unsplit_bytes"_a)
+      .def(
+          "use_offloader",
+          [](tape::Frame& self, const tape::Offloader& offloader) {
+            self.movables = offloader.movables();
+          },
+          "offloader"_a)
+      .def(
+          "suppose",
+          [](tape::Frame& self, const tape::Movables& movables) {
+            self.movables = std::make_shared<const tape::Movables>(movables);
+          },
+          "movables"_a);
   nb::class_<tape::Lesson>(module, "Lesson")
       .def(nb::init<std::int64_t, bool, double>(), "surroundings"_a, "is_reusable"_a, "tick"_a);
   nb::class_<tape::Forward>(module, "Forward")
       .def(
           "__init__",
           [](tape::Forward* self, const BoundTape& tape, const BoundPass& first,
-             Bytes gradient_bytes) {
-            new (self) tape::Forward(*tape.core, *first.core, gradient_bytes);
+             Bytes gradient_bytes, bool offloads) {
+            new (self) tape::Forward(*tape.core, *first.core, gradient_bytes, offloads);
           },
-          "tape"_a, "first"_a, "gradient_bytes"_a)
+          "tape"_a, "first"_a, "gradient_bytes"_a, "offloads"_a = false)
+      .def(
+          "copy",
+          [](tape::Forward self, bool offloads) {
+            self.set_offloads(offloads);
+            return self;
+          },
+          "offloads"_a)
       .def_prop_ro("workspace", [](const tape::Forward& self) { return self.workspace(); });
   nb::class_<tape::StepGraph>(module, "StepGraph")
       .def(
@@ -238,8 +258,12 @@ void bind_planning(nb::module_& module) {
           },
           "tape"_a, "backward"_a, "frame"_a, "forward"_a)
       .def("unsplit_peak", &tape::StepGraph::unsplit_peak)
-      .def("sketch", [](const tape::StepGraph& self, const tape::Forward& forward) {
-        return std::make_shared<Graph>(self.build({forward.workspace(self.saved())}));
+      .def("sketch",
+           [](const tape::StepGraph& self, const tape::Forward& forward) {
+             return std::make_shared<Graph>(self.build({forward.workspace(self.saved())}));
+           })
+      .def("roomy_sketch", [](const tape::StepGraph& self, const tape::Forward& forward) {
+        return std::make_shared<Graph>(self.build({forward.workspace()}));
       });
   module.def("enlarged", &tape::enlarged, "graph"_a, "state_bytes"_a, "workspaces"_a);
   nb::class_<tape::Holdings>(module, "Holdings")
@@ -278,6 +302,12 @@ void bind_experience(nb::module_& module) {
             return bytes;
           },
           "Of the latest step's inputs, those that are still there.")
+      .def(
+          "set_offloader",
+          [](BoundExperience& self, std::shared_ptr<tape::Offloader> offloader) {
+            self.core->offloader = std::move(offloader);
+          },
+          "offloader"_a.none())
       .def("add_costs", [](BoundExperience& self, const std::vector<StoredCost>& costs) {
         for (const auto& [key, seconds, peak_bytes, workspace] : costs) {
           self.core->costs.add(key, {seconds, peak_bytes, workspace});

@@ -57,6 +57,17 @@ def suggest_inexact(error: BudgetError) -> BudgetError:
     )
 
 
+def suggest_offload(error: BudgetError, smallest: int | None, device: torch.device) -> BudgetError:
+    if smallest is None or smallest >= error.smallest_budget:
+        return error
+    place = '"cpu"' if device.type == "cuda" else "FOLDER"
+    return BudgetError(
+        f"{error} With offload={place}, the smallest budget would be about {smallest} bytes "
+        f"({_core.format_bytes(smallest)}).",
+        error.smallest_budget,
+    )
+
+
 def output_sizes(outputs: Any) -> dict[str, int]:
     """The bytes of those outputs of a Hugging Face model that training does not need."""
     if not isinstance(outputs, Mapping):

@@ -15,6 +15,7 @@ from remate.torch import _advice
 from remate.torch._compat import distributed, modes
 from remate.torch._memory import optimizers
 from remate.torch._memory.loop import Loop
+from remate.torch._memory.offload.offload import Where, make_offload
 from remate.torch._planning import make_planner
 from remate.torch._tape import module_hooks, scope
 from remate.torch._tape.engine import TapeEngine
@@ -67,8 +68,9 @@ class _Enforcer:
         self._honour_compile()
 
     def _honour_compile(self) -> None:
-        if self._loop.is_group:
-            self._loop.planner.say_once("models that share a budget train without torch.compile.")
+        if self._loop.is_group or self._loop.offload:
+            which = "that share a budget" if self._loop.is_group else "that are offloaded"
+            self._loop.planner.say_once(f"models {which} train without torch.compile.")
             return
         if not self._loop.planner.uses_inductor:
             self._loop.planner.use_inductor()
@@ -130,6 +132,10 @@ class _Enforcer:
             if module_hooks.limit_of(member) is self:
                 module_hooks.remove(member)
 
+    def stop_offload(self, *, restores: bool) -> None:
+        if (offload := self._loop.offload) is not None:
+            offload.stop(restores=restores)
+
 
 modes.never_compile(_Enforcer._call, inside=False)
 
@@ -166,8 +172,12 @@ class Limit:
         return latest[1] if latest else None
 
     def remove(self) -> None:
-        """Lift the limit. A backward that is still to come works."""
+        """Lift the limit. A backward that is still to come works.
+
+        Offloaded tensors come back, as far as they fit. The others can be used where they are.
+        """
         self._enforcer.remove()
+        self._enforcer.stop_offload(restores=True)
 
 
 def _reserve_bytes(reserve: int | str | None) -> int | None:
@@ -202,6 +212,7 @@ def limit_memory(
     *,
     optimizer: Optimizer | str = "AdamW",
     reserve: int | str | None = None,
+    offload: Where | None = None,
     exact: bool = True,
     backend: str = "eager",
     verbose: int = 1,
@@ -212,7 +223,8 @@ def limit_memory(
 
     A list of models shares one budget. That is bytes, "8GiB", "50%", "min" or "auto". It also
     covers the optimizers, which Remate finds; until one exists, `optimizer` (an object or a name)
-    stands in. `reserve` is for tensors that you hold outside the step.
+    stands in. `reserve` is for tensors that you hold outside the step. With `offload`, a folder or
+    "cpu" for a GPU's host, the plan may also move weights, optimizer state and activations there.
 
     A step begins when any module of the model is called with gradients on. It is planned when
     backward is called, which raises BudgetError if nothing fits; `time_limit` and `seed` go to the
@@ -228,9 +240,14 @@ def limit_memory(
     planner = make_planner(budget, verbose, time_limit, seed, backend)
     if len(members) > 1 and planner.uses_inductor:
         raise ValueError('backend="inductor" takes one model, not a list')
-    loop = Loop(members, planner, optimizer, _reserve_bytes(reserve))
+    loop = Loop(
+        members, planner, optimizer, _reserve_bytes(reserve), make_offload(offload, backend)
+    )
     _advice.check_parameters(loop.model)
     for earlier in map(module_hooks.limit_of, members):
         if isinstance(earlier, _Enforcer):
             earlier.remove()
+            earlier.stop_offload(restores=loop.offload is None)
+    if loop.offload is not None:
+        loop.offload.start(loop)
     return Limit(loop, exact)

@@ -14,13 +14,17 @@ from remate.torch import _advice
 from remate.torch._compat import distributed, private
 from remate.torch._memory import devices, optimizers
 from remate.torch._memory.loop import Loop
+from remate.torch._memory.offload.movables import take_inventory
+from remate.torch._memory.offload.offload import Offload, Where, make_offload
+from remate.torch._memory.stepping import Stepping
 from remate.torch._planning import (
     OutlinePlanner,
     Planned,
+    distinct_bytes,
     make_planner,
 )
 from remate.torch._tape.engine import TapeEngine
-from remate.torch._tape.module_hooks import record_call
+from remate.torch._tape.module_hooks import record_call, watching_updates
 from remate.torch._trace import dynamo
 from remate.torch._trace.objective import (
     NO_GRADIENT,
@@ -49,6 +53,7 @@ class Step:
         *,
         exact: bool = True,
         needs_one_graph: bool = False,
+        offload: Offload | None = None,
     ) -> None:
         self._model, self._loss, self._optimizer = model, loss, optimizer
         self._planner = planner
@@ -63,6 +68,14 @@ class Step:
         self._latest: tuple[_core.Plan, _core.Graph] | None = None
         self._needs_one_graph = needs_one_graph
         self._steps_taken = 0
+        self._offload = offload
+        if offload is not None:  # only the tape makes moves
+            self._tape = self._new_tape()
+            offload.start(self._tape.loop)
+
+    def _new_tape(self) -> TapeEngine:
+        loop = Loop([self._model], self._planner, self._optimizer, 0, self._offload)
+        return TapeEngine(loop, is_exact=self._exact)
 
     @property
     def plan(self) -> _core.Plan | None:
@@ -103,8 +116,7 @@ class Step:
                 if self._steps_taken == before:
                     raise dynamo.never_ran()
                 return results
-        loop = Loop([self._model], self._planner, self._optimizer, reserve=0)
-        engine = TapeEngine(loop, is_exact=self._exact)
+        engine = self._new_tape()
         results = self._train_on_tape(engine, call)
         self._tape = engine
         if note:
@@ -127,7 +139,8 @@ class Step:
                 torch.nn.utils.clip_grad_norm_(
                     in_model_order(stepped, self._model), self._max_grad_norm
                 )
-            self._optimizer.step()
+            with watching_updates(engine):
+                self._optimizer.step()
         self._model.zero_grad()
         self._optimizer.zero_grad()
         return private.tree_map_only(torch.Tensor, torch.Tensor.detach, (outputs, loss))
@@ -168,9 +181,18 @@ class Step:
         try:
             return self._planner.plan(outline, self._model, state_now)
         except BudgetError as error:
-            if not trace.could_split_loss:
-                raise
-            raise _advice.suggest_inexact(error) from None
+            smallest = self._smallest_with_offload(error.smallest_budget, outline.device)
+            refusal = _advice.suggest_offload(error, smallest, outline.device)
+            raise (
+                _advice.suggest_inexact(refusal) if trace.could_split_loss else refusal
+            ) from None
+
+    def _smallest_with_offload(self, smallest: int, device: torch.device) -> int:
+        """That step would be on the tape, where all gradients wait for the update."""
+        trained = [e for e in optimizers.parameters_of(self._optimizer) if e.requires_grad]
+        found = take_inventory(self._model, device, Stepping(self._optimizer), trained, 0)
+        staying = distinct_bytes(trained) + found.needs.workspace + found.largest_weight_bytes
+        return smallest - found.weight_bytes - found.state_bytes + staying
 
 
 def compile_step(
@@ -181,6 +203,7 @@ def compile_step(
     *,
     max_grad_norm: float | None = None,
     predictions: bool = False,
+    offload: Where | None = None,
     exact: bool = True,
     backend: str = "eager",
     costs: _core.Profile | None = None,
@@ -195,10 +218,13 @@ def compile_step(
     bytes, "8GiB", "50%", "min" or "auto". The step plans on its first call, and again for each new
     shape; `time_limit` and `seed` go to the planner, and so do the times in `costs`, a `profile`
     of this step. Two options change the rounding: `exact=False` saves more memory, and
-    `backend="inductor"` fuses kernels. `verbose=0` prints nothing.
+    `backend="inductor"` fuses kernels. `offload` is as for `limit_memory`. `verbose=0` prints nothing.
     """
     check_arguments(model, loss)
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"optimizer must be a torch.optim object, not {type(optimizer).__name__}")
     planner = make_planner(budget, verbose, time_limit, seed, backend, costs)
-    return Step(model, loss, optimizer, planner, predictions, max_grad_norm, exact=exact)
+    options = planner, predictions, max_grad_norm
+    return Step(
+        model, loss, optimizer, *options, exact=exact, offload=make_offload(offload, backend)
+    )

@@ -26,6 +26,7 @@ __all__ = ["FakeTensor", "FakeTensorMode", "TorchDispatchMode", "tree_leaves", "
 
 
 storage_use_count = torch._C._storage_Use_Count
+CAN_SWAP_DATA = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
 current_node = torch._C._current_autograd_node
 without_autocast = torch._C._DisableAutocast
 next_backward_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
@@ -48,6 +49,22 @@ def tensors_held_by(value: Any, depth: int = 4) -> Iterator[torch.Tensor]:
 
 def storage_id(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
+
+
+def tensor_count(storage: torch.UntypedStorage) -> int:
+    """Of those that use it."""
+    return int(storage_use_count(storage._cdata)) - 1
+
+
+def swap_data(storage: Any, other: torch.UntypedStorage) -> None:
+    """Every tensor of each storage then has the other's memory."""
+    storage._swap_data_ptr_(other)
+
+
+def storage_over(host: torch.Tensor, device: torch.device) -> torch.UntypedStorage:
+    """One on a GPU that addresses the host's memory, and does not own it."""
+    made: Any = torch._C._construct_storage_from_data_pointer(host.data_ptr(), device, host.nbytes)
+    return made  # type: ignore[no-any-return]
 
 
 def generator_id(generator: torch.Generator) -> int:

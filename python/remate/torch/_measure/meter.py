@@ -108,6 +108,11 @@ class Meter:
         if isinstance(self._piece, HostPiece):
             self._piece.include(reading.peak_bytes, reading.level)
 
+    def note(self, change: int) -> None:
+        """Of memory that the host's allocator does not manage."""
+        if isinstance(self._piece, HostPiece):
+            self._piece.include(change, change)
+
     def _finish_piece(self) -> None:
         if self._piece is None:
             return

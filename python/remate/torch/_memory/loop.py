@@ -17,6 +17,7 @@ from remate.torch._compat import distributed, modes, private
 from remate.torch._layout import Layout
 from remate.torch._memory import devices, optimizers
 from remate.torch._memory.loaders import Fetched
+from remate.torch._memory.offload.offload import Offload
 from remate.torch._memory.stepping import Stepping
 from remate.torch._planning import OutlinePlanner, distinct_bytes
 
@@ -136,10 +137,11 @@ class Loop:
         planner: OutlinePlanner,
         optimizer: Optimizer | str,
         reserve: int | None,
+        offload: Offload | None = None,
     ) -> None:
         self._members = [*map(weakref.ref, models)]
         self._group = Models(models) if len(models) > 1 else None
-        self.planner, self.reserve = planner, reserve
+        self.planner, self.reserve, self.offload = planner, reserve, offload
         self.latest: tuple[_core.Plan, _core.Graph] | None = None
         self.stepping, self.fetched = Stepping(optimizer), Fetched()
         self._has_updated = self.has_loose_gradients = False
@@ -229,6 +231,14 @@ class Loop:
         distinct = {id(each): each for each in (*parameters, *stepped)}.values()
         return [each for each in distinct if not is_lazy(each)]
 
+    def trained_weights(self) -> list[torch.Tensor]:
+        return [each for each in self._weights() if each.requires_grad and each.is_leaf]
+
+    def refresh_offload(self, device: torch.device | None = None) -> None:
+        if self.offload is not None:
+            device = device or devices.training_device(self.model.parameters())
+            self.offload.refresh(self, device)
+
     def is_accumulating(self, gradient_bytes: int) -> bool:
         """Asked as each step opens. Only an optimizer shows when an update has been made."""
         has_updated, self._has_updated = self._has_updated, False
@@ -242,12 +252,16 @@ class Loop:
         if self.stepping.has_met(optimizer):
             return
         with modes.suspended():
-            planned = self.stepping.planned
+            before = planned = self.stepping.planned
             is_ours = self.stepping.meet(optimizer, set(map(id, self._weights())))
+            if is_ours:
+                self.refresh_offload()
             if not is_ours or self.latest is None:
                 return
             trainable = [each for each in self._weights() if each.requires_grad]
             needed = self.stepping.footprint(trainable)
+            if self.offload is not None:
+                needed, planned = self.offload.inventory.needs, self.offload.planned
             state, workspace = (
                 max(0, needed.state_bytes - planned.state_bytes),
                 max(0, needed.workspace - planned.workspace),
@@ -257,7 +271,7 @@ class Loop:
                 try:
                     plan = self.planner.find_plan(graph, devices.training_device(trainable), 0)
                 except BudgetError:
-                    self.stepping.turn_away(optimizer, planned)
+                    self.stepping.turn_away(optimizer, before)
                     raise
                 self.latest = plan, graph
 

@@ -109,6 +109,8 @@ class Footprint:
     workspace: int = 0
     calls: int = 0
     touched_bytes: int = 0
+    movable_bytes: int = 0
+    """Of the state, what can be offloaded."""
 
     def __add__(self, other: "Footprint") -> "Footprint":
         """Of one step after the other."""
@@ -117,12 +119,18 @@ class Footprint:
             max(self.workspace, other.workspace),
             self.calls + other.calls,
             self.touched_bytes + other.touched_bytes,
+            self.movable_bytes + other.movable_bytes,
         )
 
     def seconds(self, device: torch.device, tick: float) -> float:
         """An estimate, in which each call is a pass over its tensors."""
         speed = _GPU_BYTES_A_SECOND if device.type == "cuda" else _CPU_BYTES_A_SECOND
         return _TICKS_A_CALL * tick * self.calls + self.touched_bytes / speed
+
+
+def is_movable(state: torch.Tensor) -> bool:
+    is_dense = type(state) is torch.Tensor and state.layout == torch.strided
+    return is_dense and state.untyped_storage().nbytes() >= state.nbytes >= _core.LEAST_MOVED_BYTES
 
 
 def _apart(tensor: torch.Tensor) -> torch.Tensor:
@@ -259,12 +267,20 @@ def footprint(optimizer: Optimizer, parameters: Sequence[torch.Tensor]) -> Footp
         random.setstate(drawn)
     lifetimes.log_deaths()
     usage = _core.replay_allocations(lifetimes.events)
+    state = private.tensors_in([[*each.state.values()] for each in (shadow, *inside(shadow))])
+    movable = sum({id(each): each.nbytes for each in state if is_movable(each)}.values())
     if _is_fused(optimizer):  # its kernel passes over each tensor once, or over a dense copy
         copied = max((each.nbytes for each in parameters if not each.is_contiguous()), default=0)
         touched = usage.kept_bytes + 2 * sum(each.nbytes for each in parameters)
-        return Footprint(usage.kept_bytes, copied, len(parameters), touched)
+        return Footprint(usage.kept_bytes, copied, len(parameters), touched, movable)
     workspace = usage.peak_bytes - usage.kept_bytes + hidden
-    return Footprint(usage.kept_bytes, workspace, lifetimes.calls, lifetimes.touched_bytes)
+    return Footprint(usage.kept_bytes, workspace, lifetimes.calls, lifetimes.touched_bytes, movable)
+
+
+def steps_by_group(optimizer: Optimizer) -> bool:
+    """Whether its step is one loop over the groups, with each parameter updated by itself."""
+    has_stock_step = private.bare_step(optimizer).__module__.startswith("torch.optim.")
+    return has_stock_step and not inside(optimizer) and not isinstance(optimizer, torch.optim.LBFGS)
 
 
 def is_separable(optimizer: Optimizer) -> bool:

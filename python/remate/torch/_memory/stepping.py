@@ -107,7 +107,7 @@ class Stepping:
         """What exists now."""
         return sum(map(optimizers.whole_state_bytes, self.living))
 
-    def _size(self, optimizer: Optimizer, weights: Sequence[torch.Tensor]) -> Footprint:
+    def size(self, optimizer: Optimizer, weights: Sequence[torch.Tensor]) -> Footprint:
         layouts = tuple((id(each), each.shape, each.dtype, each.device) for each in weights)
         key = type(optimizer), optimizers.settings_of(optimizer), layouts
         if key not in self._footprints:
@@ -124,19 +124,17 @@ class Stepping:
                     RuntimeWarning,
                     stacklevel=1,
                 )
-                self._footprints[key] = self._stand_in(weights)
+                self._footprints[key] = replace(self._stand_in(weights), movable_bytes=0)
         return self._footprints[key]
 
     def _stand_in(self, weights: Sequence[torch.Tensor]) -> Footprint:
-        return self._size(optimizers.optimizer_named(self._name, list(weights)), weights)
+        return self.size(optimizers.optimizer_named(self._name, list(weights)), weights)
 
-    def footprint(self, weights: Sequence[torch.Tensor]) -> Footprint:
-        """Of all their steps, on those weights that learn."""
+    def shares(self, weights: Sequence[torch.Tensor]) -> list[tuple[Optimizer, list[torch.Tensor]]]:
+        """Each optimizer or else a stand-in, with those of the weights that it will step."""
         living = self.living
-        if not living:  # one that is made for each step is likely to be like the last
-            self.planned = self.planned if self._has_found else self._stand_in(weights)
-            return self.planned
-        self.planned, self._has_found = Footprint(), True
+        if not living:
+            return [(optimizers.optimizer_named(self._name, list(weights)), list(weights))]
 
         def own_weights(optimizer: Optimizer, taken: set[int]) -> list[torch.Tensor]:
             own = set(_ids(optimizer)) - taken
@@ -146,11 +144,22 @@ class Stepping:
             return any(map(self.has_met, [optimizer, *optimizers.inside(optimizer)]))
 
         # Of several that have the same weights and have never stepped, only one is likely to.
-        living.sort(key=lambda each: -self._size(each, own_weights(each, set())).state_bytes)
+        living.sort(key=lambda each: -self.size(each, own_weights(each, set())).state_bytes)
         taken = {number for each in living if is_at_work(each) for number in _ids(each)}
+        shares = []
         for each in living:
-            size = self._size(each, own_weights(each, set() if is_at_work(each) else taken))
-            state_bytes = max(size.state_bytes, optimizers.whole_state_bytes(each))
-            self.planned += replace(size, state_bytes=state_bytes)
+            shares.append((each, own_weights(each, set() if is_at_work(each) else taken)))
             taken.update(_ids(each))
+        return shares
+
+    def footprint(self, weights: Sequence[torch.Tensor]) -> Footprint:
+        """Of all their steps, on those weights that learn."""
+        if not self.living:  # one that is made for each step is likely to be like the last
+            self.planned = self.planned if self._has_found else self._stand_in(weights)
+            return self.planned
+        self.planned, self._has_found = Footprint(), True
+        for optimizer, own in self.shares(weights):
+            size = self.size(optimizer, own)
+            state_bytes = max(size.state_bytes, optimizers.whole_state_bytes(optimizer))
+            self.planned += replace(size, state_bytes=state_bytes)
         return self.planned

@@ -1,23 +1,18 @@
 """Measures calls when they are first met, and keeps the costs on disk."""
 
-import functools
-import time
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from remate import _core, _probing
+from remate import _probing
 from remate.torch import _ops
 from remate.torch._compat import private
 from remate.torch._layout import Layout
-from remate.torch._measure import meter
 from remate.torch._memory import devices
 from remate.torch._tape.tape import Tape
 
 _MOST_ENTRIES = 50_000
-_SHORT_SECONDS = 2e-3
-_MOST_TIMINGS = 4
 _LARGEST_GUESS = 2**44  # above any device, and within what a graph may hold
 
 
@@ -42,45 +37,6 @@ class Cost(NamedTuple):
     """More workspace, if the node has yet to be seen to run."""
     key: Hashable = None
     """Under which its cost will then be kept."""
-
-
-def measure(
-    device: torch.device, function: Callable[..., Any], args: Any, kwargs: Any
-) -> tuple[Any, float, int]:
-    """The call's result, its seconds and its peak."""
-    run = functools.partial(function, *args, **(kwargs or {}))
-    found = meter.where_readable(device, functools.partial(meter.run_alone, device, run))
-    _core.watch_heap(found[2])
-    return found
-
-
-def time_again(
-    device: torch.device, function: Callable[..., Any], args: Any, kwargs: Any
-) -> tuple[Any, float, int]:
-    """A first run loads the kernel, and on the CPU the meter slows it. Only a GPU's has a peak."""
-    if device.type == "cuda":
-        return measure(device, function, args, kwargs)
-    timings: list[float] = []
-    while True:
-        start = time.perf_counter()
-        result = function(*args, **(kwargs or {}))
-        timings.append(time.perf_counter() - start)
-        if len(timings) == _MOST_TIMINGS or sum(timings) > _SHORT_SECONDS:
-            return result, min(timings), 0
-        del result
-
-
-@functools.cache
-def tick(device: torch.device) -> float:
-    """The seconds of the smallest op. On a GPU the host works while kernels run, so it is 0."""
-    if device.type == "cuda":
-        return 0
-    setting = devices.kernel_setting(device)
-    if not (found := _probing.recall(setting, ["tick"])):
-        operands = [torch.empty(0, device=device)] * 2
-        found = {"seconds": min(time_again(device, torch.add, operands, {})[1] for _ in range(50))}
-        _probing.remember(setting, ["tick"], found)
-    return float(found["seconds"])
 
 
 def guess_output_bytes(op: Any, args: Any, kwargs: Any, input_bytes: int) -> int:

@@ -48,6 +48,7 @@ class TapeEngine:
         """`on_change` follows a change to the model, and `on_backward` the choice of a plan."""
         self.loop, self._on_change, self._on_backward = loop, on_change, on_backward
         self.experience, self._costs = _core.Experience(), Costs()
+        self.experience.set_offloader(loop.offload and loop.offload.offloader)
         self.teachers = teachers.Teachers()
         self.splitter = Splitter(is_exact, native.thread)
         self._peaks: dict[Any, int] = {}
@@ -120,7 +121,12 @@ class TapeEngine:
         resident = sum(standing.sizes) + devices.overhead_bytes(tape.device)
         if loop.fetched.count:
             resident += loop.fetched.bytes(distinct_bytes(batch))
-        budget = loop.planner.known_budget(tape.device, standing.sizes[0])
+        weight_bytes = standing.sizes[0]
+        if loop.offload is not None:  # the core counts what can move
+            loop.refresh_offload(tape.device)
+            resident -= loop.offload.resident_bytes
+            weight_bytes -= loop.offload.inventory.weight_bytes
+        budget = loop.planner.known_budget(tape.device, weight_bytes)
         self.splitter.open_step(self.survey.widths, budget, resident + self.survey.trained_bytes)
         resident += self.splitter.read_bytes
         situation = hash((entry, census.gradients, census.modes))
@@ -173,7 +179,8 @@ class TapeEngine:
         others = [*standing.other_weights, *(each for each in leaves if each is not None)]
         batches = self.loop.fetched, tape.count_earlier_steps(), self.teachers.peak_bytes
         outputs = self.splitter.read_bytes, self.splitter.dropped_bytes > 0
-        resident = standing.sizes, standing.step_workspace, batches, outputs
+        movables = self.loop.offload and self.loop.offload.generation
+        resident = standing.sizes, standing.step_workspace, batches, outputs, movables
         gradients = census.gradients, planning.gradient_bytes(others)
         return hash((resident, gradients, request.signature(tape.first_node)))
 
@@ -224,9 +231,10 @@ class TapeEngine:
         try:
             plan = step.plan(surroundings, is_usual and not walk.guesses)
         except BudgetError as error:
-            if not self.splitter.is_exact or not self.splitter.saved_bytes:
-                raise
-            raise _advice.suggest_inexact(error) from None
+            refusal = _advice.suggest_offload(error, step.smallest_with_offload(), tape.device)
+            if self.splitter.is_exact and self.splitter.saved_bytes:
+                refusal = _advice.suggest_inexact(refusal)
+            raise refusal from None
         if walk.guesses:
             return FirstReplay(step, passes, plan, walk, self._costs)
         self.loop.planner.show(plan)

@@ -1,11 +1,12 @@
 """Finds the calls of limited modules through PyTorch's global hooks, so no model is changed."""
 
+import contextlib
 import functools
 import sys
 import threading
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import torch
@@ -102,12 +103,14 @@ def _enter(module: nn.Module, args: Any) -> None:
         recorder = scope.open_tape(call, limited.engine, inputs)
         recorder.enter(module, True)
         _enter_layer(recorder, module, call)
-    elif not scope.is_in_graphless_call():
-        scope.tidy()
-        _update_hooks()
-        _enter_wrapper(module, frame)
-        if not torch.is_grad_enabled() or not module.training:
-            _enter_graphless(module, args, frame)
+    else:
+        if not scope.is_in_graphless_call():
+            scope.tidy()
+            _update_hooks()
+            _enter_wrapper(module, frame)
+            if not torch.is_grad_enabled() or not module.training:
+                _enter_graphless(module, args, frame)
+        _fetch_weights(module, frame)
     if isinstance(module, survey.FAST_PATHS) and not module.training:
         scope.hide_function_mode(module, frame)
 
@@ -124,12 +127,17 @@ def _engines() -> list[TapeEngine]:
     return [limited.engine for limited in dict.fromkeys([*_limits.values()])]
 
 
-def _before_update(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    if not torch.compiler.is_dynamo_compiling():
-        loss_watch.end_all()
-        for engine in _engines():
-            if engine.loop.is_alive:
-                engine.loop.before_update(optimizer)
+def _before_update(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
+    """Returns other arguments for the step, or None."""
+    if torch.compiler.is_dynamo_compiling():
+        return None
+    loss_watch.end_all()
+    changed = None
+    for loop in (engine.loop for engine in _engines() if engine.loop.is_alive):
+        loop.before_update(optimizer)
+        if loop.offload is not None and changed is None:
+            changed = loop.offload.step_arguments(args, kwargs, loop.refresh_offload)
+    return changed
 
 
 modes.never_compile(_before_update)
@@ -179,6 +187,16 @@ def _enter_wrapper(module: nn.Module, frame: types.FrameType) -> None:
             limited.before_compiled_call(call)
 
 
+def _fetch_weights(module: nn.Module, frame: types.FrameType) -> None:
+    """Off the tape, offloaded weights come in a module at a time."""
+    limited = _limit_over(module)
+    offload = limited and limited.engine.loop.offload
+    if offload and not modes.is_in_backward() and not modes.is_being_traced():
+        if _limits.get(weakref.ref(module)):
+            scope.call_in(module, frame).undo.callback(offload.end_use)
+        offload.use(module)
+
+
 def _enter_graphless(module: nn.Module, args: Any, frame: types.FrameType) -> None:
     """It may be a teacher of a model that is training."""
     if dynamo.state.is_running or modes.is_in_backward():
@@ -193,6 +211,19 @@ def _enter_graphless(module: nn.Module, args: Any, frame: types.FrameType) -> No
     for engine in engines:
         tape = scope.open_tape_of(engine)
         call.listeners.append(engine.teachers.begin(engine, tape, module, inputs, call.undo).touch)
+
+
+@contextlib.contextmanager
+def watching_updates(engine: TapeEngine) -> Iterator[None]:
+    """For an engine with no limit, whose optimizer steps inside."""
+    loop = engine.loop
+    if (offload := loop.offload) is None:
+        yield
+        return
+    with private.add_step_hook(
+        lambda _, *call: offload.step_arguments(*call, loop.refresh_offload)
+    ):
+        yield
 
 
 def record_call(engine: TapeEngine, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:

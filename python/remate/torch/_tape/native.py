@@ -12,10 +12,11 @@ from remate import _core
 from remate.torch import _ops
 from remate.torch._compat import kernels, modes, private
 from remate.torch._layout import Layout
+from remate.torch._measure.calls import measure, time_again
 from remate.torch._memory import devices
 from remate.torch._memory.loop import modified_in_place
 from remate.torch._ops import bytes_of, dense_parts, effects_of, is_decision, is_plain
-from remate.torch._tape.costs import guess_output_bytes, measure, time_again
+from remate.torch._tape.costs import guess_output_bytes
 from remate.torch._tape.digest import digest_of
 from remate.torch._tape.tape import Pass
 

@@ -12,8 +12,9 @@ from remate import _core
 from remate.torch import _ops
 from remate.torch._compat import kernels, private
 from remate.torch._layout import Layout
+from remate.torch._measure.calls import measure, tick, time_again
 from remate.torch._memory import devices
-from remate.torch._tape.costs import Cost, Costs, Gradient, measure, tick, time_again
+from remate.torch._tape.costs import Cost, Costs, Gradient
 from remate.torch._tape.rows import loss
 from remate.torch._tape.tape import Tape
 
@@ -135,6 +136,7 @@ class NodeProber:
         """Running forward again takes up to `forward_peak` more than is held now."""
         self._costs, self._tape, self._forward_peak = costs, tape, forward_peak
         self._settings = kernels.settings()
+        self._offload = tape.engine.loop.offload
         self.has_wild_guess = False
 
     def __call__(self, task: Task) -> Cost:
@@ -197,7 +199,8 @@ class NodeProber:
             size = missing_bytes + (self._forward_peak if real else 0)
             size += sum(layout.bytes for layout in task.given if layout)
             size += self._costs.guess_peak(task.node.name(), task.input_bytes, task.output_bytes)
-            self._tape.make_room(size)
+            # A weight that is away comes in for the probe.
+            self._tape.make_room(size + (task.input_bytes if self._offload else 0))
             with contextlib.suppress(RuntimeError, IndexError, ValueError):
                 return self._probe(task, real)
         return None
@@ -216,6 +219,8 @@ class NodeProber:
         finally:
             for saved in task.saved:
                 saved.drop_stand_in()
+            if self._offload is not None:
+                self._offload.offloader.sweep()
         # On a GPU the first run may try out algorithms in whatever is free.
         peak = later_peak or peak
         seconds = max(tick(device), min(seconds, again) - _PROBE_TICKS * tick(device))

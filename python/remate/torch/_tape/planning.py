@@ -1,6 +1,6 @@
 """Describes a walked step to the core, with all that is resident, and has it planned."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,11 +10,13 @@ from remate import _core
 from remate._batches import batch_size_of
 from remate.torch import _ops
 from remate.torch._compat import private
+from remate.torch._measure.calls import tick
 from remate.torch._memory import devices
 from remate.torch._memory.loop import Loop
+from remate.torch._memory.offload.movables import take_inventory
 from remate.torch._tape import node_costs
 from remate.torch._tape.backward import Walk
-from remate.torch._tape.costs import Costs, tick
+from remate.torch._tape.costs import Costs
 from remate.torch._tape.survey import ALONE
 from remate.torch._tape.tape import Pass, Tape
 
@@ -33,6 +35,8 @@ class Step:
     leaves: list[torch.Tensor]
     own_bytes: int
     """Of the tensors that exist already."""
+    with_movables: Callable[[_core.Movables | None], tuple[_core.StepGraph, _core.Forward]]
+    """Describes the same step, as it would be if it offloaded these."""
 
     def find_plan(self, graph: _core.Graph, **options: Any) -> _core.Plan:
         batch_size = batch_size_of(self.tape.batch_shapes)
@@ -49,12 +53,29 @@ class Step:
             return self.loop.planner.plan_apart(graph, budget)
 
         unsplit_peak = self.source.unsplit_peak()
+        if (offload := self.loop.offload) is not None:
+            offload.planned = offload.inventory.needs
+            unsplit_peak = max(unsplit_peak, self.plain_peak())
         self.loop.planner.set_plain_peak(unsplit_peak)
         lesson = _core.Lesson(surroundings, is_reusable, tick(self.tape.device))
         return self.tape.plan_backward(self.source, self.forward, find, lesson, unsplit_peak)
 
     def sketch(self) -> _core.Graph:
         return self.source.sketch(self.forward)
+
+    def plain_peak(self) -> int:
+        source, forward = self.with_movables(None)
+        return source.sketch(forward).plain_peak_bytes
+
+    def smallest_with_offload(self) -> int | None:
+        """None if it offloads already, or cannot."""
+        loop, device = self.loop, self.tape.device
+        if loop.offload is not None or self.tape.is_sharded:
+            return None
+        found = take_inventory(loop.model, device, loop.stepping, loop.trained_weights(), 0)
+        found.core.bandwidth = _core.Bandwidth(1, 1, 1, 0)  # no peak depends on it
+        source, forward = self.with_movables(found.core)
+        return loop.planner.plan_apart(source.roomy_sketch(forward), 0).peak_bytes
 
 
 def describe(loop: Loop, walk: Walk, passes: list[Pass], costs: Costs | None) -> Step | None:
@@ -65,7 +86,7 @@ def describe(loop: Loop, walk: Walk, passes: list[Pass], costs: Costs | None) ->
     tape, weights = walk.tape, list(loop.model.parameters())
     if not passes or (saved := walk.find_saved()) is None:
         return None
-    forward = _core.Forward(tape, passes[0], gradient_bytes(weights))
+    forward = _core.Forward(tape, passes[0], gradient_bytes(weights), loop.offload is not None)
     prober = costs and node_costs.NodeProber(costs, tape, forward.workspace)
     backward, leaves = walk.stages(saved, prober or node_costs.assume)
     backward.has_wild_guess = bool(prober and prober.has_wild_guess)
@@ -96,14 +117,29 @@ def describe(loop: Loop, walk: Walk, passes: list[Pass], costs: Costs | None) ->
     }
     residents["earlier gradients"] += gradients
     unit = tick(tape.device)
-    frame = _core.Frame(
-        type(loop.model).__name__,
-        [*residents.items()],
-        around.step_workspace + splitter.dropped_bytes,
-        around.footprint.seconds(tape.device, unit),
-        unit,
-        splitter.saved_bytes,
-    )
-    source = _core.StepGraph(tape, backward, frame, forward)
+
+    def make_frame(offloads: bool) -> _core.Frame:
+        """The updates of a step that offloads have their own workspaces."""
+        return _core.Frame(
+            type(loop.model).__name__,
+            [*residents.items()],
+            (0 if offloads else around.step_workspace) + splitter.dropped_bytes,
+            around.footprint.seconds(tape.device, unit),
+            unit,
+            splitter.saved_bytes,
+        )
+
+    def with_movables(movables: _core.Movables | None) -> tuple[_core.StepGraph, _core.Forward]:
+        other, own_forward = make_frame(movables is not None), forward.copy(movables is not None)
+        if movables is not None:
+            other.suppose(movables)
+        return _core.StepGraph(tape, backward, other, own_forward), own_forward
+
     own_bytes = around.owned_bytes + residents["weights"] + sum(existing.values()) + held.kept
-    return Step(loop, tape, source, forward, leaves, own_bytes)
+    frame = make_frame(loop.offload is not None)
+    if loop.offload is not None:
+        loop.refresh_offload(tape.device)  # the walk may have led to another optimizer
+        frame.use_offloader(loop.offload.offloader)
+        own_bytes -= loop.offload.existing_bytes()
+    source = _core.StepGraph(tape, backward, frame, forward)
+    return Step(loop, tape, source, forward, leaves, own_bytes, with_movables)

@@ -76,6 +76,12 @@ def push_call(subject: object, frame: types.FrameType) -> Call:
     return _thread.calls[-1]
 
 
+def call_in(subject: object, frame: types.FrameType) -> Call:
+    """The one that the frame has already, or a new one."""
+    has_call = _thread.calls and _thread.calls[-1].frame is frame
+    return _thread.calls[-1] if has_call else push_call(subject, frame)
+
+
 def _pop_call() -> Call:
     call = _thread.calls[-1]
     call.undo.close()
@@ -171,9 +177,7 @@ def hide_function_mode(subject: object, frame: types.FrameType) -> None:
     """Until the call in that frame ends."""
     for mode in modes.FUNCTION_MODES:
         if isinstance(mode, _FunctionMode | apart.Shield):
-            has_call = _thread.calls and _thread.calls[-1].frame is frame
-            call = _thread.calls[-1] if has_call else push_call(subject, frame)
-            call.undo.callback(_turn_on, mode)
+            call_in(subject, frame).undo.callback(_turn_on, mode)
             modes.FUNCTION_MODES.remove(mode)
 
 
@@ -308,7 +312,8 @@ def _handle(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def _call_apart(recorder: _core.Recorder, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     with modes.suspended():
-        recorder.allow(recorder.tape.engine.peak_of(recorder.tape, func, args, kwargs))
+        peak_bytes = recorder.tape.engine.peak_of(recorder.tape, func, args, kwargs)
+        recorder.allow(peak_bytes, private.tensors_in((args, kwargs)))
     result = apart.call(func, args, kwargs)
     recorder.take_results(_ops.tensors_among(result))
     return result

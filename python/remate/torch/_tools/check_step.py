@@ -18,6 +18,7 @@ from remate.torch._limit import Limit, limit_memory
 from remate.torch._measure import meter
 from remate.torch._memory import devices, optimizers, snapshot
 from remate.torch._memory.loop import Models
+from remate.torch._memory.offload.offload import Offload
 from remate.torch._planning import distinct_bytes
 from remate.torch._step import Step, compile_step
 from remate.torch._tape import module_hooks
@@ -32,6 +33,7 @@ class _Trial:
         self, model: torch.nn.Module, stepping: Sequence[Optimizer], restore: Callable[[], None]
     ) -> None:
         self._model, self._stepping, self._restore = model, stepping, restore
+        self.offload: Offload | None = None
         self._device = devices.training_device(model.parameters())
 
     def measure(self, function: Callable[[], object]) -> Measurement:
@@ -41,7 +43,8 @@ class _Trial:
     def held_bytes(self) -> int:
         state = snapshot.named_tensors(self._model, *self._stepping).values()
         gradients = [each.grad for each in state if each.is_leaf and each.grad is not None]
-        return distinct_bytes([*state, *gradients]) + self.batch_bytes()
+        away = self.offload.away_bytes() if self.offload else 0
+        return distinct_bytes([*state, *gradients]) + self.batch_bytes() - away
 
     def batch_bytes(self) -> int:
         raise NotImplementedError
@@ -70,7 +73,7 @@ class _Trial:
 class _LimitTrial(_Trial):
     def __init__(self, limit: Limit, train: Train, *common: Any) -> None:
         super().__init__(*common)
-        self._limit, self._train = limit, train
+        self._limit, self._train, self.offload = limit, train, limit._loop.offload
 
     def planned(self) -> Train:
         return self._train
@@ -103,6 +106,7 @@ class _StepTrial(_Trial):
     def __init__(self, step: Step, batch: Any, restore: Callable[[], None]) -> None:
         super().__init__(step._model, [step._optimizer], restore)
         self._step, self._batch, self._optimizer = step, batch, step._optimizer
+        self.offload = step._offload
 
     def _on_batch(self, function: Callable[..., Any]) -> Train:
         """Each step gets a copy, since a model may change its input in place."""

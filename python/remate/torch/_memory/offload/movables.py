@@ -1,0 +1,174 @@
+"""Lists what could leave the device: each large weight, and the optimizers' state in chunks."""
+
+import functools
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from remate import _core
+from remate.torch import _ops
+from remate.torch._compat import private
+from remate.torch._memory import optimizers
+from remate.torch._memory.offload.place import Storage, Stored, has_other_users, home_of
+from remate.torch._memory.optimizers import Footprint
+from remate.torch._memory.stepping import Stepping
+from remate.torch._planning import distinct_bytes
+
+_LEAST_CHUNKS = 32  # so that one can be updated while its neighbours move
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Parameters that are updated together."""
+
+    update: int
+    """Its position among the core's."""
+    group: int
+    positions: slice
+
+
+@dataclass
+class Inventory:
+    """It keeps no tensor and no optimizer alive."""
+
+    core: _core.Movables = field(default_factory=_core.Movables)
+    weights: list[Callable[[], Stored]] = field(default_factory=list)
+    states: list[Callable[[], Stored]] = field(default_factory=list)
+    weight_bytes: int = 0
+    largest_weight_bytes: int = 0
+    state_bytes: int = 0
+    chunks: dict[int, list[Chunk]] = field(default_factory=dict)
+    """By the id of each optimizer that can be run in chunks."""
+    whole: dict[int, int] = field(default_factory=dict)
+    """The update of each other optimizer."""
+    needs: Footprint = field(default_factory=Footprint)
+    """The state that stays, and the most that one update takes beside it."""
+    aliased: list[str] = field(default_factory=list)
+    """The names of the weights that stay, since other code may hold their addresses."""
+
+
+def storages_of(tensors: Iterable[torch.Tensor]) -> list[Storage]:
+    return [part.untyped_storage() for each in tensors for part in _ops.dense_parts(each)]
+
+
+def _living(reference: weakref.ref[Storage], users: int) -> Stored:
+    return [] if (storage := reference()) is None else [(storage, users)]
+
+
+def _is_free_to_move(storage: Storage, users: int) -> bool:
+    """NumPy marks a storage that it has a pointer to, and so does a mapped checkpoint."""
+    return bool(home_of(storage)) or storage.resizable() or not has_other_users(storage, users)
+
+
+def _state_of(reference: weakref.ref[Optimizer], group: int, positions: slice | None) -> Stored:
+    if (optimizer := reference()) is None:
+        return []
+    if positions is None:
+        tables = [
+            own
+            for each in (optimizer, *optimizers.inside(optimizer))
+            for own in each.state.values()
+        ]
+    else:
+        parameters = (own["params"][positions] for own in optimizer.param_groups[group : group + 1])
+        tables = [optimizer.state.get(each, {}) for own in parameters for each in own]
+    storages = storages_of(filter(optimizers.is_movable, private.tensors_in(tables)))
+    return [(each, 1) for each in storages if _is_free_to_move(each, 1)]
+
+
+def _runs(sizes: Sequence[int], limit: int) -> Iterator[slice]:
+    start = total = 0
+    for at, size in enumerate(sizes):
+        if total and total + size > limit:
+            yield slice(start, at)
+            start, total = at, 0
+        total += size
+    yield slice(start, len(sizes))
+
+
+class _Lister:
+    def __init__(self, device: torch.device, tick: float) -> None:
+        self.found = Inventory()
+        self._device, self._tick = device, tick
+        self._residents: dict[int, tuple[int, int]] = {}
+        """Each weight's position and size, by the id of its storage."""
+
+    def add_weights(self, model: torch.nn.Module) -> None:
+        parts: dict[Storage, tuple[str, list[torch.Tensor]]] = {}
+        for name, weight in model.named_parameters():
+            for part in () if torch.nn.parameter.is_lazy(weight) else _ops.dense_parts(weight):
+                parts.setdefault(part.untyped_storage(), (name, []))[1].append(part)
+        for storage, (name, users) in parts.items():
+            size, is_here = storage.nbytes(), storage.device == self._device
+            if not is_here or size < _core.LEAST_MOVED_BYTES or distinct_bytes(users) < size:
+                continue
+            is_shared = self._device.type == "cpu" and storage.is_shared()
+            if is_shared or not _is_free_to_move(storage, len(users)):
+                self.found.aliased.append(name)
+                continue
+            self._residents[id(storage)] = (
+                self.found.core.add_resident(name, id(storage), size),
+                size,
+            )
+            self.found.weights.append(functools.partial(_living, weakref.ref(storage), len(users)))
+            self.found.weight_bytes += size
+            self.found.largest_weight_bytes = max(self.found.largest_weight_bytes, size)
+
+    def _add_update(
+        self, weights: Sequence[torch.Tensor], size: Footprint, stored: Callable[[], Stored]
+    ) -> int:
+        found, keys = self.found, dict.fromkeys(map(id, storages_of(weights)))
+        residents = [self._residents[key] for key in keys if key in self._residents]
+        if size.movable_bytes:
+            position = found.core.add_resident("optimizer state", 0, size.movable_bytes)
+            residents.append((position, size.movable_bytes))
+            found.states.append(stored)
+            found.state_bytes += size.movable_bytes
+        most = size.workspace + sum(own for _, own in residents)
+        found.needs += Footprint(size.state_bytes - size.movable_bytes, most)
+        seconds = size.seconds(self._device, self._tick)
+        return found.core.add_update([at for at, _ in residents], seconds, size.workspace)
+
+    def add_optimizer(
+        self, optimizer: Optimizer, weights: Sequence[torch.Tensor], stepping: Stepping
+    ) -> None:
+        reference = weakref.ref(optimizer)
+        if not optimizers.steps_by_group(optimizer):
+            stored = functools.partial(_state_of, reference, 0, None)
+            update = self._add_update(weights, stepping.size(optimizer, weights), stored)
+            self.found.whole |= dict.fromkeys(
+                map(id, (optimizer, *optimizers.inside(optimizer))), update
+            )
+            return
+        sizes = {id(each): _ops.bytes_of(each) for each in weights}
+        limit = min(max(sizes.values(), default=0), sum(sizes.values()) // _LEAST_CHUNKS)
+        limit = max(limit, _core.LEAST_MOVED_BYTES)
+        footprints: dict[Any, Footprint] = {}
+        chunks = self.found.chunks[id(optimizer)] = []
+        for number, group in enumerate(optimizer.param_groups):
+            for run in _runs([sizes.get(id(each), 0) for each in group["params"]], limit):
+                own = [each for each in group["params"][run] if id(each) in sizes]
+                key = number, *((each.shape, each.dtype, each.stride()) for each in own)
+                if key not in footprints:
+                    footprints[key] = stepping.size(optimizer, own)
+                stored = functools.partial(_state_of, reference, number, run)
+                chunks.append(Chunk(self._add_update(own, footprints[key], stored), number, run))
+
+
+def take_inventory(
+    model: torch.nn.Module,
+    device: torch.device,
+    stepping: Stepping,
+    trained: Sequence[torch.Tensor],
+    tick: float,
+) -> Inventory:
+    """With nothing `trained`, it has the weights alone."""
+    lister = _Lister(device, tick)
+    lister.add_weights(model)
+    for optimizer, weights in stepping.shares(trained) if trained else ():
+        lister.add_optimizer(optimizer, weights, stepping)
+    return lister.found

@@ -1,0 +1,117 @@
+"""What the places that a storage can go to have in common."""
+
+import ctypes
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from remate import _core
+from remate.torch._compat import private
+
+Storage = torch.UntypedStorage
+Stored = Iterable[tuple[Storage, int]]
+"""Storages, each with the number of tensors that are known to use it."""
+
+
+class Home(ABC):
+    """One storage's room in a place. Each call may be made twice, and a finish with no begin."""
+
+    def __init__(self, place: "Place") -> None:
+        self.place = place
+
+    @abstractmethod
+    def is_away(self, storage: Storage) -> bool: ...
+
+    @abstractmethod
+    def begin_store(self, storage: Storage) -> None: ...
+
+    @abstractmethod
+    def finish_store(self, storage: Storage) -> None: ...
+
+    @abstractmethod
+    def begin_load(self, storage: Storage, for_writing: bool) -> None: ...
+
+    @abstractmethod
+    def finish_load(self, storage: Storage) -> None: ...
+
+    @abstractmethod
+    def restore(self, storage: Storage, users: int) -> bool:
+        """Returns whether the storage can do without its home now."""
+
+
+class Place(ABC):
+    def __init__(self, device: torch.device, file: _core.OffloadFile | None) -> None:
+        self.device, self.file = device, file
+
+    @abstractmethod
+    def new_home(self, storage: Storage) -> Home: ...
+
+    @abstractmethod
+    def measure_bandwidth(self, size: int) -> _core.Bandwidth:
+        """`size` is about all that will be stored."""
+
+
+def home_of(storage: Storage) -> Home | None:
+    """It is an attribute, since PyTorch keeps a storage's Python object while any tensor uses it."""
+    return vars(storage).get("remate_home")
+
+
+def has_other_users(storage: Storage, users: int) -> bool:
+    """One of them may be a NumPy array, whose pointer would dangle after a move."""
+    return private.tensor_count(storage) > users
+
+
+def bytes_in(extent: _core.Extent, size: int) -> torch.Tensor:
+    """A CPU tensor that keeps the extent."""
+    window: Any = (ctypes.c_uint8 * size).from_address(extent.address)
+    window.extent = extent
+    return torch.frombuffer(window, dtype=torch.uint8)
+
+
+class Mover:
+    """The core's hold on the storages that move together."""
+
+    def __init__(
+        self, place: Place, stored: Callable[[], Stored], *, is_written: bool = False
+    ) -> None:
+        self._place, self.stored, self._is_written = place, stored, is_written
+
+    def _homes(self) -> list[tuple[Home, Storage]]:
+        return [(home, each) for each, _ in self.stored() if (home := home_of(each))]
+
+    def _make_homes(self) -> None:
+        for storage, _ in self.stored():
+            if (earlier := home_of(storage)) is None or earlier.place is not self._place:
+                home = self._place.new_home(storage)
+                if earlier is not None:  # it may own the memory that is about to be copied
+                    earlier.finish_load(storage)
+                    home.finish_store(storage)
+                vars(storage)["remate_home"] = home
+
+    def begin_store(self) -> None:
+        self._make_homes()
+        for home, storage in self._homes():
+            home.begin_store(storage)
+
+    def finish_store(self) -> None:
+        self._make_homes()
+        for home, storage in self._homes():
+            home.finish_store(storage)
+
+    def begin_load(self) -> None:
+        for home, storage in self._homes():
+            home.begin_load(storage, self._is_written)
+
+    def finish_load(self) -> None:
+        for home, storage in self._homes():
+            home.finish_load(storage)
+
+    def restore(self) -> None:
+        for storage, users in self.stored():
+            if (home := home_of(storage)) and home.restore(storage, users):
+                del vars(storage)["remate_home"]
+
+    def away_bytes(self) -> int:
+        return sum(storage.nbytes() for home, storage in self._homes() if home.is_away(storage))

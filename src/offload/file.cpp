@@ -1,0 +1,282 @@
+#include "offload/file.hpp"
+
+#include <fcntl.h>
+#include <fmt/format.h>
+#include <linux/magic.h>
+#include <sys/mman.h>
+#include <sys/vfs.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <chrono>
+#include <condition_variable>
+#include <deque>
+#include <thread>
+#include <utility>
+
+#include "graph/text.hpp"
+#include "remate/errors.hpp"
+#include "runtime/heap.hpp"
+#include "runtime/host_memory.hpp"
+
+namespace remate {
+namespace {
+
+// These came after the oldest headers that Remate builds with. An older kernel declines them.
+constexpr int advise_page_out = 21, advise_populate_read = 22, advise_populate_write = 23;
+constexpr Bytes widest_vector = 256;
+// What a move takes of the thread that trains.
+constexpr double move_seconds = 3e-5;
+
+Bytes page_size() {
+  return sysconf(_SC_PAGESIZE);
+}
+
+Bytes whole_pages(Bytes bytes) {
+  return (bytes + page_size() - 1) / page_size() * page_size();
+}
+
+// Returns the error's number, or 0.
+template <typename Transfer, typename Byte>
+int transfer_all(Transfer transfer, int descriptor, Byte* data, Bytes size, Bytes offset) {
+  for (Bytes done = 0; done < size;) {
+    const ssize_t count = transfer(descriptor, data + done, size - done, offset + done);
+    if (count == 0) return EIO;
+    if (count < 0 && errno != EINTR) return errno;
+    done += std::max<Bytes>(0, count);
+  }
+  return 0;
+}
+
+}  // namespace
+
+// Runs jobs in order on a thread of its own.
+class JobQueue {
+ public:
+  std::future<void> add(std::function<void()> job) {
+    const std::scoped_lock lock(mutex_);
+    wake_.notify_one();
+    return jobs_.emplace_back(std::move(job)).get_future();
+  }
+
+ private:
+  void work(const std::stop_token& stop) {
+    std::unique_lock lock(mutex_);
+    while (wake_.wait(lock, stop, [this] { return !jobs_.empty(); })) {
+      std::packaged_task<void()> job = std::move(jobs_.front());
+      jobs_.pop_front();
+      lock.unlock();
+      job();
+      lock.lock();
+    }
+  }
+
+  std::mutex mutex_;
+  std::condition_variable_any wake_;
+  std::deque<std::packaged_task<void()>> jobs_;
+  std::jthread thread_{[this](const std::stop_token& stop) { work(stop); }};
+};
+
+OffloadFile::OffloadFile(std::filesystem::path folder)
+    : folder_(std::move(folder)),
+      process_(getpid()),
+      loads_(std::make_unique<JobQueue>()),
+      stores_(std::make_unique<JobQueue>()) {
+  std::string name = folder_ / ".remate-XXXXXX";
+  descriptor_ = mkostemp(name.data(), O_CLOEXEC);  // only its owner may read it
+  if (descriptor_ < 0) fail("make a file", errno);
+  unlink(name.c_str());
+}
+
+OffloadFile::~OffloadFile() {
+  close(descriptor_);
+  if (!is_forked()) return;
+  // A forked process does not have their threads, so it cannot join them.
+  std::ignore = loads_.release();
+  std::ignore = stores_.release();
+}
+
+bool OffloadFile::is_forked() const {
+  return getpid() != process_;
+}
+
+void OffloadFile::fail(std::string_view action, int error) const {
+  throw FileError(fmt::format("Remate cannot {} in the offload folder {}: {}", action,
+                              quote(folder_.string()), std::generic_category().message(error)),
+                  error);
+}
+
+bool OffloadFile::is_in_memory() const {
+  struct statfs facts {};
+  return fstatfs(descriptor_, &facts) == 0 && facts.f_type == TMPFS_MAGIC;
+}
+
+void OffloadFile::expect(Bytes bytes) {
+  is_cached_ = free_host_bytes() / 2 > bytes;
+}
+
+// A write to a mapping cannot report a full disk, so the space is taken first.
+void OffloadFile::grow(Bytes length) {
+  int error = EINTR;
+  while (error == EINTR) error = posix_fallocate(descriptor_, size_, length);
+  if (error != 0) {
+    std::ignore = ftruncate(descriptor_, size_);  // it may have filled the disk on its way
+    fail(fmt::format("store {} more", format_bytes(length)), error);
+  }
+  give_back(size_, length);
+  size_ += length;
+}
+
+void OffloadFile::reserve(Bytes bytes, std::int64_t count) {
+  const std::scoped_lock lock(mutex_);
+  const Bytes length = whole_pages(bytes) + 3 * page_size() * count;
+  const auto is_enough = [&](const auto& range) { return range.second >= length; };
+  if (length > 0 && std::ranges::none_of(unused_, is_enough)) grow(length);
+}
+
+Bytes OffloadFile::take(Bytes length) {
+  if (is_forked()) fail("offload after a fork", EPERM);
+  const std::scoped_lock lock(mutex_);
+  auto found =
+      std::ranges::find_if(unused_, [&](const auto& each) { return each.second >= length; });
+  if (found == unused_.end()) {
+    grow(length);
+    found = std::prev(unused_.end());
+  }
+  const auto [offset, room] = *found;
+  unused_.erase(found);
+  if (room > length) unused_[offset + length] = room - length;
+  return offset;
+}
+
+void OffloadFile::give_back(Bytes offset, Bytes length) {
+  if (const auto next = unused_.extract(offset + length)) length += next.mapped();
+  if (auto before = unused_.lower_bound(offset); before != unused_.begin()) {
+    if (--before; before->first + before->second == offset) {
+      before->second += length;
+      return;
+    }
+  }
+  unused_[offset] = length;
+}
+
+// A page between two extents keeps the kernel from joining their mappings, and paging in both.
+Extent::Extent(std::shared_ptr<OffloadFile> file, Bytes size, std::uintptr_t model)
+    : file_(std::move(file)),
+      size_(size),
+      lead_(model % widest_vector),
+      length_(whole_pages(lead_ + size)),
+      offset_(file_->take(length_ + page_size())) {
+  void* const mapping =
+      mmap(nullptr, length_, PROT_READ | PROT_WRITE, MAP_SHARED, file_->descriptor_, offset_);
+  if (mapping == MAP_FAILED) {
+    const int error = errno;
+    const std::scoped_lock lock(file_->mutex_);
+    file_->give_back(offset_, length_ + page_size());
+    file_->fail(fmt::format("map {}", format_bytes(size)), error);
+  }
+  mapping_ = static_cast<std::byte*>(mapping);
+}
+
+Extent::~Extent() {
+  if (file_->is_forked()) return;
+  if (job_.valid()) job_.wait();
+  munmap(mapping_, length_);
+  set_in(false);
+  const std::scoped_lock lock(file_->mutex_);
+  file_->give_back(offset_, length_ + page_size());
+}
+
+void Extent::set_in(bool is_in) {
+  if (std::exchange(is_in_, is_in) != is_in) note_paged(is_in ? size_ : -size_);
+}
+
+void Extent::wait() {
+  if (file_->is_forked()) file_->fail("offload after a fork", EPERM);
+  is_writing_ = false;
+  if (job_.valid()) std::exchange(job_, {}).get();
+}
+
+void Extent::begin(JobQueue& queue, std::function<void()> job) {
+  wait();
+  job_ = queue.add(std::move(job));
+}
+
+void Extent::begin_write(const std::byte* source) {
+  begin(*file_->stores_, [this, source] {
+    if (const int error =
+            transfer_all(pwrite, file_->descriptor_, source, size_, offset_ + lead_)) {
+      file_->fail("write", error);
+    }
+    drop_pages();
+  });
+  is_writing_ = true;
+}
+
+void Extent::finish_write(const std::byte* source) {
+  if (!is_writing_) begin_write(source);
+  wait();
+}
+
+void Extent::drop_pages() const {
+  madvise(mapping_, length_, MADV_DONTNEED);
+  if (file_->is_cached_) return;
+  constexpr unsigned whole_write =
+      SYNC_FILE_RANGE_WAIT_BEFORE | SYNC_FILE_RANGE_WRITE | SYNC_FILE_RANGE_WAIT_AFTER;
+  if (sync_file_range(file_->descriptor_, offset_, length_, whole_write) != 0) {
+    file_->fail("write", errno);
+  }
+  posix_fadvise(file_->descriptor_, offset_, length_, POSIX_FADV_DONTNEED);
+}
+
+void Extent::begin_release() {
+  begin(*file_->stores_, [this] { drop_pages(); });
+}
+
+void Extent::begin_load(bool for_writing) {
+  enter();
+  begin(*file_->loads_, [this, for_writing] {
+    const int advice = for_writing ? advise_populate_write : advise_populate_read;
+    if (madvise(mapping_, length_, advice) != 0 && errno == EFAULT) file_->fail("read", EIO);
+  });
+}
+
+void Extent::release() {
+  wait();
+  drop_pages();
+  set_in(false);
+}
+
+void Extent::read(std::byte* target) {
+  wait();
+  if (const int error = transfer_all(pread, file_->descriptor_, target, size_, offset_ + lead_)) {
+    file_->fail("read", error);
+  }
+}
+
+Bandwidth measure_bandwidth(const std::shared_ptr<OffloadFile>& file, Bytes bytes) {
+  const Bytes size = std::clamp<Bytes>(bytes / 16, 256 << 10, 16 << 20);
+  const std::vector<std::byte> source(size, std::byte{1});
+  Extent extent(file, size);
+  const auto time = [&](double& best_rate, const auto& begin) {
+    const auto start = std::chrono::steady_clock::now();
+    begin();
+    extent.wait();
+    const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
+    best_rate = std::max(best_rate, size / std::max(1e-9, taken.count()));
+  };
+  Bandwidth found{.latency = move_seconds};
+  for (int round = 0; round < 3; ++round) {
+    time(found.store, [&] { extent.begin_write(source.data()); });
+    time(found.load, [&] { extent.begin_load(false); });
+    time(found.release, [&] { extent.begin_release(); });
+  }
+  return found;
+}
+
+void page_out(std::byte* data, Bytes size) {
+  const Bytes lead = reinterpret_cast<std::uintptr_t>(data) % page_size();
+  madvise(data - lead, lead + size, advise_page_out);
+}
+
+}  // namespace remate
