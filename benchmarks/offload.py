@@ -21,7 +21,7 @@ import transformers
 import remate
 from remate.torch import check_step, limit_memory
 
-ROUNDS, WARM_STEPS, MIB, TARGET = 7, 3, 2**20, 1.15
+ROUNDS, WARM_STEPS, MIB, TARGET = 5, 2, 2**20, 1.15
 SHARES = {"full": 0.8, "LoRA": 0.5}
 
 
@@ -37,11 +37,14 @@ class Loop:
         self.optimizer.zero_grad()
 
     def seconds(self) -> float:
-        start = time.perf_counter()
-        self.step()
-        if self._ids.is_cuda:
-            torch.cuda.synchronize()
-        return time.perf_counter() - start
+        """Its first step finds the heap as the other loop has left it, and does not count."""
+        marks = []
+        for _ in range(3):
+            self.step()
+            if self._ids.is_cuda:
+                torch.cuda.synchronize()
+            marks.append(time.perf_counter())
+        return (marks[-1] - marks[0]) / 2
 
     def resident_bytes(self) -> int:
         state = (each for own in self.optimizer.state.values() for each in own.values())
@@ -110,7 +113,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--folder", help="on the disk to measure (default: the temporary one)")
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     options = parser.parse_args()
+    torch.set_num_threads(options.threads)
     print(
         "| training | place | resident, MiB | peak | stored, MiB | loaded, MiB | moving | expected | step time | same bits |"
     )

@@ -56,8 +56,9 @@ struct Op {
 struct Bandwidth {
   double load = 0;
   double store = 0;
-  double release = 0;  // a store of a tensor that has not changed since its last one
-  double latency = 0;  // the cost of starting a store or a load, during which no op runs
+  double release = 0;    // a store of a tensor that has not changed since its last one
+  double latency = 0;    // the cost of starting a store or a load, during which no op runs
+  double copy_cost = 0;  // more of that, for each byte of a produced tensor's first store
 
   bool operator==(const Bandwidth&) const = default;
 };

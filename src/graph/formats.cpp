@@ -62,6 +62,7 @@ Bandwidth read_bandwidth(const JsonField& entry) {
   const auto release = entry.find("release");
   rates.release = release ? release->number() : rates.store;
   if (const auto field = entry.find("latency")) rates.latency = field->number();
+  if (const auto field = entry.find("copy_cost")) rates.copy_cost = field->number();
   return rates;
 }
 
@@ -166,7 +167,8 @@ std::string to_json(const Graph& graph) {
     document["bandwidth"] = {{"load", rates->load},
                              {"store", rates->store},
                              {"release", rates->release},
-                             {"latency", rates->latency}};
+                             {"latency", rates->latency},
+                             {"copy_cost", rates->copy_cost}};
   }
   for (const Op& op : graph.ops) document["ops"].push_back(write_op(op));
   return dump(document);

@@ -145,9 +145,10 @@ void validate(const Graph& graph) {
   }
   if (const std::optional<Bandwidth>& rates = graph.bandwidth) {
     const auto is_rate = [](double rate) { return rate >= 1 / max_op_cost && rate <= max_op_cost; };
+    const auto is_cost = [](double cost) { return cost >= 0 && cost <= max_op_cost; };
     if (!is_rate(rates->load) || !is_rate(rates->store) || !is_rate(rates->release) ||
-        !(rates->latency >= 0 && rates->latency <= max_op_cost)) {
-      throw InputError("a bandwidth's rates must be more than zero, and its latency not negative");
+        !is_cost(rates->latency) || !is_cost(rates->copy_cost)) {
+      throw InputError("a bandwidth's rates must be more than zero, and its costs not negative");
     }
   }
   Validator(graph).run();

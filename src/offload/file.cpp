@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <bit>
 #include <chrono>
 #include <condition_variable>
 #include <deque>
@@ -24,9 +25,10 @@ namespace {
 
 // These came after the oldest headers that Remate builds with. An older kernel declines them.
 constexpr int advise_page_out = 21, advise_populate_read = 22, advise_populate_write = 23;
-constexpr Bytes widest_vector = 256;
+constexpr Bytes widest_vector = 64;
+constexpr Bytes huge_page = 2 << 20;
 // What a move takes of the thread that trains.
-constexpr double move_seconds = 3e-5;
+constexpr double move_seconds = 6e-5;
 
 Bytes page_size() {
   return sysconf(_SC_PAGESIZE);
@@ -34,6 +36,11 @@ Bytes page_size() {
 
 Bytes whole_pages(Bytes bytes) {
   return (bytes + page_size() - 1) / page_size() * page_size();
+}
+
+// The kernel maps and writes an aligned range in large pages, which is many times faster.
+Bytes alignment_for(Bytes length) {
+  return std::clamp<Bytes>(std::bit_floor<std::uint64_t>(length), page_size(), huge_page);
 }
 
 // Returns the error's number, or 0.
@@ -129,7 +136,8 @@ void OffloadFile::grow(Bytes length) {
 
 void OffloadFile::reserve(Bytes bytes, std::int64_t count) {
   const std::scoped_lock lock(mutex_);
-  const Bytes length = whole_pages(bytes) + 3 * page_size() * count;
+  const Bytes length =
+      whole_pages(bytes + std::min(bytes, huge_page * count)) + 4 * page_size() * count;
   const auto is_enough = [&](const auto& range) { return range.second >= length; };
   if (length > 0 && std::ranges::none_of(unused_, is_enough)) grow(length);
 }
@@ -137,15 +145,22 @@ void OffloadFile::reserve(Bytes bytes, std::int64_t count) {
 Bytes OffloadFile::take(Bytes length) {
   if (is_forked()) fail("offload after a fork", EPERM);
   const std::scoped_lock lock(mutex_);
-  auto found =
-      std::ranges::find_if(unused_, [&](const auto& each) { return each.second >= length; });
+  const Bytes unit = alignment_for(length);
+  const auto start_in = [unit](const auto& range) {
+    return (range.first + unit - 1) / unit * unit;
+  };
+  auto found = std::ranges::find_if(unused_, [&](const auto& range) {
+    return start_in(range) + length <= range.first + range.second;
+  });
   if (found == unused_.end()) {
-    grow(length);
+    grow(length + unit - page_size());
     found = std::prev(unused_.end());
   }
-  const auto [offset, room] = *found;
+  const auto [first, room] = *found;
+  const Bytes offset = start_in(*found);
   unused_.erase(found);
-  if (room > length) unused_[offset + length] = room - length;
+  if (offset > first) unused_[first] = offset - first;
+  if (first + room > offset + length) unused_[offset + length] = first + room - offset - length;
   return offset;
 }
 
@@ -176,6 +191,7 @@ Extent::Extent(std::shared_ptr<OffloadFile> file, Bytes size, std::uintptr_t mod
     file_->fail(fmt::format("map {}", format_bytes(size)), error);
   }
   mapping_ = static_cast<std::byte*>(mapping);
+  if (length_ >= huge_page) madvise(mapping_, length_, MADV_HUGEPAGE);
 }
 
 Extent::~Extent() {
@@ -229,16 +245,18 @@ void Extent::drop_pages() const {
   posix_fadvise(file_->descriptor_, offset_, length_, POSIX_FADV_DONTNEED);
 }
 
+// In the page cache these two take less time than waking another thread would.
 void Extent::begin_release() {
-  begin(*file_->stores_, [this] { drop_pages(); });
+  if (!file_->is_cached_) begin(*file_->stores_, [this] { drop_pages(); });
 }
 
 void Extent::begin_load(bool for_writing) {
   enter();
-  begin(*file_->loads_, [this, for_writing] {
+  const auto populate = [this, for_writing] {
     const int advice = for_writing ? advise_populate_write : advise_populate_read;
     if (madvise(mapping_, length_, advice) != 0 && errno == EFAULT) file_->fail("read", EIO);
-  });
+  };
+  file_->is_cached_ ? populate() : begin(*file_->loads_, populate);
 }
 
 void Extent::release() {
@@ -258,18 +276,27 @@ Bandwidth measure_bandwidth(const std::shared_ptr<OffloadFile>& file, Bytes byte
   const Bytes size = std::clamp<Bytes>(bytes / 16, 256 << 10, 16 << 20);
   const std::vector<std::byte> source(size, std::byte{1});
   Extent extent(file, size);
-  const auto time = [&](double& best_rate, const auto& begin) {
+  const auto seconds_of = [](const auto& work) {
     const auto start = std::chrono::steady_clock::now();
-    begin();
-    extent.wait();
+    work();
     const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
-    best_rate = std::max(best_rate, size / std::max(1e-9, taken.count()));
+    return std::max(1e-9, taken.count());
   };
-  Bandwidth found{.latency = move_seconds};
+  const auto release = [&] { extent.release(); };
+  Bandwidth found{.latency = move_seconds, .copy_cost = 1};
   for (int round = 0; round < 3; ++round) {
-    time(found.store, [&] { extent.begin_write(source.data()); });
-    time(found.load, [&] { extent.begin_load(false); });
-    time(found.release, [&] { extent.begin_release(); });
+    extent.finish_write(source.data());
+    found.load = std::max(found.load, size / seconds_of([&] {
+                                        extent.begin_load(false);
+                                        extent.wait();
+                                      }));
+    found.release = std::max(found.release, size / seconds_of(release));
+    extent.begin_load(true);
+    extent.wait();
+    // The copy is made on another thread, but on a processor that the ops would have used.
+    const auto copy = [&] { std::ranges::copy(source, extent.data()); };
+    found.copy_cost = std::min(found.copy_cost, seconds_of(copy) / size);
+    found.store = std::max(found.store, size / seconds_of(release));
   }
   return found;
 }

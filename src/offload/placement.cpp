@@ -80,7 +80,9 @@ class Gaps {
     const double store_seconds = bytes / (uses.has_written ? rates.store : rates.release);
     // Slots count a little, since ops may cost nothing.
     const double length = time[end] - time[first] + 1e-12 * (end - first);
-    const double worth = length * bytes / (store_seconds + bytes / rates.load + 2 * rates.latency);
+    const bool is_copied = uses.has_written && producer_[id] != no_op;
+    const double exposed = 2 * rates.latency + (is_copied ? bytes * rates.copy_cost : 0);
+    const double worth = length * bytes / (exposed + (store_seconds + bytes / rates.load) / 2);
     const bool is_unused = uses.latest < 0;
     all.push_back({id, bytes, first, end, store_seconds,
                    is_unused ? std::numeric_limits<double>::max() : worth, is_unused});
@@ -103,18 +105,18 @@ class Gaps {
         for (const TensorId id : op.outputs) uses[id] = {slot, slot, true};
       }
     }
-    const std::vector<OpId> producer = producers(graph_);
     for (const TensorId id : graph_.outputs) {
-      if (producer[id] != no_op) use(id, count - 1, false);
+      if (producer_[id] != no_op) use(id, count - 1, false);
     }
     for (TensorId id = 0; id < std::ssize(uses); ++id) {
-      if (producer[id] != no_op || !graph_.tensors[id].movable) continue;
+      if (producer_[id] != no_op || !graph_.tensors[id].movable) continue;
       add_gap(id, uses[id], count + std::max<Slot>(0, uses[id].first));
     }
   }
 
   const Graph& graph_;
   const MoveRules& rules_;
+  std::vector<OpId> producer_ = producers(graph_);
 };
 
 class Placement {

@@ -93,6 +93,9 @@ class MoveSimulator {
     }
     const Bandwidth& bandwidth = *graph_.bandwidth;
     if (move.kind == Move::Kind::store) {
+      if (tensor.has_changed && !tensor.is_resident) {
+        clock_ += graph_.tensors[move.tensor].bytes * bandwidth.copy_cost;
+      }
       stores_end_ = std::max(stores_end_, tensor.ready_at);
       transfer(move, tensor.has_changed ? bandwidth.store : bandwidth.release, stores_end_);
       if (tensor.has_changed) result_.stored_bytes += graph_.tensors[move.tensor].bytes;
