@@ -94,6 +94,7 @@ bench: everything .venv/.extra-bench
 	$(BIN)/python benchmarks/language_models.py; first=$$?; \
 		$(BIN)/python benchmarks/long_contexts.py; second=$$?; \
 		$(BIN)/python benchmarks/process_memory.py; third=$$?; \
+		$(BIN)/python benchmarks/offload.py || third=1; \
 		$(BIN)/python benchmarks/peers.py torch $(ARGS); fourth=$$?; \
 		$(BIN)/python benchmarks/peers.py tensorflow $(ARGS) && exit $$((first | second | third | fourth))
 
@@ -101,6 +102,7 @@ gpu: .venv/.package .venv/.extra-torch .venv/.extra-dev .venv/.extra-bench
 	REMATE_TEST_DEVICE=cuda $(PYTEST) tests/torch
 	$(BIN)/python benchmarks/peers.py torch --device cuda
 	$(BIN)/python benchmarks/language_models.py --device cuda
+	$(BIN)/python benchmarks/offload.py --device cuda
 
 lint: setup
 	@$(MAKE) $(SIDE_BY_SIDE) lint-libtorch lint-cpp lint-python

@@ -117,7 +117,8 @@ def main() -> int:
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
     print(
-        "| training | place | resident, MiB | peak | stored, MiB | loaded, MiB | moving | expected | step time | same bits |"
+        "| training | place | resident, MiB | peak | stored, MiB | loaded, MiB | "
+        "moving | expected | step time | same bits |"
     )
     print("|---" * 10 + "|")
     places = ["page cache", "disk"] if options.device == "cpu" else ["host"]

@@ -192,6 +192,7 @@ Plan parse_plan(std::string_view text) {
   if (!requires_offload(root)) return plan;
   plan.offloading.moves = read_list(root.at("moves"), read_move);
   if (const auto field = root.find("away")) plan.offloading.away = field->indices();
+  if (plan.offloading.empty()) return plan;
   if (const auto field = root.find("stored_bytes")) plan.stored_bytes = read_size(*field);
   if (const auto field = root.find("loaded_bytes")) plan.loaded_bytes = read_size(*field);
   return plan;

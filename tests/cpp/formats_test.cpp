@@ -105,7 +105,7 @@ TEST(Formats, NameWhatIsMalformed) {
       {"{},", "{}", "not valid JSON"},
       {"remate-graph", "remate-plan", "expected 'remate-graph'"},
       {R"("version": 1)", R"("version": 2)", "upgrade"},
-      {R"("unknown": {})", R"("requires": ["offload"])", "requires 'offload'"},
+      {R"("unknown": {})", R"("requires": ["offload", "sharding"])", "requires 'sharding'"},
       {R"("unknown": {})", R"("cost_unit": "ms")", "'seconds' or 'relative'"},
       {"4096.0", "1.5", "tensors[0].bytes: expected a whole number"},
       {"4096.0", "1e30", "below 2^63"},

@@ -20,13 +20,14 @@ from torch_offload import (
     compare_offloaded,
     compare_perceptron,
     mappings,
+    needs_offload,
     place,
     predict,
     wide_llama,
     wide_perceptron,
 )
 
-pytestmark = any_device
+pytestmark = [any_device, needs_offload]
 
 
 def moved_names(planned, folder):

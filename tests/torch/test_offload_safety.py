@@ -29,11 +29,14 @@ from torch_offload import (
     classify,
     compare_offloaded,
     compare_perceptron,
+    needs_offload,
     place,
     predict,
     wide_llama,
     wide_perceptron,
 )
+
+pytestmark = needs_offload
 
 
 def open_files(folder):
@@ -194,7 +197,7 @@ def test_a_full_disk_is_an_error_before_any_weight_changes(room, tmp_path):
         ours.limit = limit_memory(ours.models, "5MiB", offload=tmp_path, verbose=0)
         ours._step_once()
 
-    with disk_of(room), pytest.raises(OSError, match="cannot store .* offload folder") as error:
+    with disk_of(room), pytest.raises(OSError, match=r"cannot store .* offload folder") as error:
         begin()
     assert error.value.errno == errno.EFBIG
     assert differences(ours.models[0].state_dict(), before) == []

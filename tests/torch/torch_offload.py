@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import peft
+import pytest
 import torch
 import transformers
 from torch import nn
@@ -13,6 +14,8 @@ from remate.torch import limit_memory
 from torch_checks import cross_entropy, differences, size_of
 from torch_loops import Training, descend
 from torch_models import CLASSES, DEVICE, labels
+
+needs_offload = pytest.mark.skipif(torch.__version__ < "2.12", reason="it needs PyTorch 2.12")
 
 _MAPPING = re.compile(r"^(\w+)-(\w+) .*/\.remate-.*\n(?:.*\n)*?Rss: *(\d+)", re.MULTILINE)
 

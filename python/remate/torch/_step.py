@@ -218,7 +218,8 @@ def compile_step(
     bytes, "8GiB", "50%", "min" or "auto". The step plans on its first call, and again for each new
     shape; `time_limit` and `seed` go to the planner, and so do the times in `costs`, a `profile`
     of this step. Two options change the rounding: `exact=False` saves more memory, and
-    `backend="inductor"` fuses kernels. `offload` is as for `limit_memory`. `verbose=0` prints nothing.
+    `backend="inductor"` fuses kernels. `offload` is as for `limit_memory`.
+    `verbose=0` prints nothing.
     """
     check_arguments(model, loss)
     if not isinstance(optimizer, Optimizer):

@@ -48,7 +48,7 @@ class TapeEngine:
         """`on_change` follows a change to the model, and `on_backward` the choice of a plan."""
         self.loop, self._on_change, self._on_backward = loop, on_change, on_backward
         self.experience, self._costs = _core.Experience(), Costs()
-        self.experience.set_offloader(loop.offload and loop.offload.offloader)
+        self.experience.set_offloader(loop.offload.offloader if loop.offload else None)
         self.teachers = teachers.Teachers()
         self.splitter = Splitter(is_exact, native.thread)
         self._peaks: dict[Any, int] = {}

@@ -221,7 +221,7 @@ def watching_updates(engine: TapeEngine) -> Iterator[None]:
         yield
         return
     with private.add_step_hook(
-        lambda _, *call: offload.step_arguments(*call, loop.refresh_offload)
+        lambda _, args, kwargs: offload.step_arguments(args, kwargs, loop.refresh_offload)
     ):
         yield
 

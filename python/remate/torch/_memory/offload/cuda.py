@@ -108,7 +108,8 @@ class HostMemory(Place):
         stream.wait_stream(torch.cuda.current_stream(self.device))
         with torch.cuda.stream(stream):
             target.copy_(source, non_blocking=True)
-        return stream.record_event()
+        event: torch.cuda.Event = stream.record_event()
+        return event
 
     def new_home(self, storage: Storage) -> Home:
         return _OnHost(self, storage)

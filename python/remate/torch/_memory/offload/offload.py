@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -93,7 +93,7 @@ class Offload:
         self._has_reserved = False
 
     def start(self, loop: Loop) -> None:
-        """Moves all that exists out at once, so that even the first step begins within its budget."""
+        """Moves what exists out at once, so that even the first step begins within its budget."""
         _refuse_shards(loop.model)
         device = devices.training_device(loop.model.parameters())
         if (file := self._places.file) is not None:

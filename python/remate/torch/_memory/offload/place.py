@@ -54,7 +54,7 @@ class Place(ABC):
 
 
 def home_of(storage: Storage) -> Home | None:
-    """It is an attribute, since PyTorch keeps a storage's Python object while any tensor uses it."""
+    """It is an attribute, since PyTorch keeps that object for as long as a tensor uses it."""
     return vars(storage).get("remate_home")
 
 
