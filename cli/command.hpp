@@ -53,5 +53,6 @@ Command report_command();
 Command compare_command();
 Command sweep_command();
 Command export_command();
+Command estimate_command();
 
 }  // namespace remate::cli

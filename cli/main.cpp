@@ -20,7 +20,7 @@ constexpr int exit_bad_input = 2;
 
 std::vector<Command> all_commands() {
   return {plan_command(),    verify_command(), inspect_command(), report_command(),
-          compare_command(), sweep_command(),  export_command()};
+          compare_command(), sweep_command(),  export_command(),  estimate_command()};
 }
 
 Command find_command(std::string_view name) {

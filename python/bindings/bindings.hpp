@@ -28,6 +28,7 @@ void bind_plan(nb::module_& module);
 void bind_report(nb::module_& module, nb::class_<BoundPlan>& plan_class);
 void bind_profile(nb::module_& module);
 void bind_batch(nb::module_& module);
+void bind_estimate(nb::module_& module);
 void bind_capture(nb::module_& module);
 void bind_runtime(nb::module_& module);
 void bind_torch(nb::module_& module);

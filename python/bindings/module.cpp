@@ -14,6 +14,7 @@ NB_MODULE(_core, module) {  // NOLINT: the macro's own names and parameters
   bind_profile(module);
   bind_batch(module);
   bind_capture(module);
+  bind_estimate(module);
   bind_runtime(module);
   bind_torch(module);
 }

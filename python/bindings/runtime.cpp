@@ -20,6 +20,13 @@ namespace remate::python {
 using namespace nb::literals;
 
 void bind_runtime(nb::module_& module) {
+  nb::class_<Revision>(module, "Revision").def_ro("is_of_same_step", &Revision::is_of_same_step);
+  module.def(
+      "smallest_plan",
+      [](const std::shared_ptr<const Graph>& graph) {
+        return BoundPlan{smallest_plan(*graph, interruptible_options({}, 0)), graph};
+      },
+      "graph"_a, nb::call_guard<nb::gil_scoped_release>());
   nb::class_<StepPlanner>(module, "StepPlanner")
       .def(
           "__init__",
@@ -29,13 +36,15 @@ void bind_runtime(nb::module_& module) {
           "plan",
           [](StepPlanner& planner, const std::shared_ptr<const Graph>& graph,
              const StepPlanner::UsableBytes& usable_bytes, std::optional<double> time_limit,
-             std::uint64_t seed, std::optional<BatchSize> batch_size, bool is_revision) {
+             std::uint64_t seed, std::optional<BatchSize> batch_size,
+             const std::optional<Revision>& revision) {
             const PlanOptions options = interruptible_options(time_limit, seed);
-            return BoundPlan{planner.plan(*graph, usable_bytes, options, batch_size, is_revision),
+            return BoundPlan{planner.plan(*graph, usable_bytes, options, batch_size,
+                                          revision.value_or(Revision{})),
                              graph};
           },
           "graph"_a, "usable_bytes"_a, "time_limit"_a.none(), "seed"_a, "batch_size"_a = nb::none(),
-          "is_revision"_a = false, nb::call_guard<nb::gil_scoped_release>())
+          "revision"_a = nb::none(), nb::call_guard<nb::gil_scoped_release>())
       .def(
           "choose",
           [](StepPlanner& planner, const std::shared_ptr<const Graph>& graph,
@@ -73,6 +82,8 @@ void bind_runtime(nb::module_& module) {
       },
       "plan"_a.none());
   module.def("watch_heap", &watch_heap, "allocated"_a);
+  module.def("leave_heap_alone", &leave_heap_alone, "leaves"_a);
+  module.def("note_moved_out", &note_moved_out, "bytes"_a, "was_resident"_a);
   module.def("trim_heap", &trim_heap);
   module.def("fit_heap_to", &fit_heap_to, "step_bytes"_a);
   module.def(

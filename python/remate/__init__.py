@@ -5,13 +5,14 @@ The front ends are `remate.tensorflow` and `remate.torch`. This module loads no 
 
 from remate import _core
 from remate._checking import StepCheck
-from remate._core import Graph, Plan, Profile, plan
+from remate._core import Estimate, Graph, Plan, Profile, plan
 from remate._errors import BudgetError, UnsupportedError
 from remate._measurement import Measurement
 
 __version__ = _core.version()
 __all__ = [
     "BudgetError",
+    "Estimate",
     "Graph",
     "Measurement",
     "Plan",

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 
 from remate import _core
+from remate._progress import Progress
 
 # Three, so that a size that is quadratic in the batch shows. A batch of one has other views.
 _TRIAL_SIZES = (2, 4, 8)
@@ -74,12 +75,17 @@ def find_largest(
         raise ValueError(f"max_overhead must be None, zero or more, not {max_overhead}")
     limit = _budget_bytes(budget, usable_bytes)
     sizes = _TRIAL_SIZES if given >= _TRIAL_SIZES[-1] else _SMALL_TRIAL_SIZES
-    graphs = (
-        _probe_all(capture_at, *sizes)
-        if probe
-        else {size: capture_at(size, False) for size in sizes}
-    )
-    found = _core.largest_batch(graphs, set_aside, limit, max_overhead, time_limit, seed)
+    with Progress("") as progress:
+
+        def capture(size: int, is_probed: bool) -> _core.Graph:
+            progress.stage = f"capturing a batch of {size}"
+            return capture_at(size, is_probed)
+
+        graphs = (
+            _probe_all(capture, *sizes) if probe else {size: capture(size, False) for size in sizes}
+        )
+        progress.stage = "searching for the largest batch"
+        found = _core.largest_batch(graphs, set_aside, limit, max_overhead, time_limit, seed)
     result = LargestBatch(found.batch)
     result.plain, result.overhead = found.plain_batch, found.overhead
     return result

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from remate import _core
 from remate._errors import BudgetError
 from remate._measurement import Measurement
+from remate._progress import showing
 
 _STEPS = 2  # the second has the optimizer's state
 _NAMES_SHOWN = 5
@@ -84,6 +85,7 @@ def _refuses(trial: Trial, plan: _core.Plan) -> bool:
     return False
 
 
+@showing("checking the step")
 def check(trial: Trial) -> StepCheck:
     """The caller restores the state afterwards."""
     losses: list[Any] = []

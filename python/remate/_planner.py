@@ -5,7 +5,9 @@ from collections.abc import Callable
 
 from remate import _core
 from remate._errors import BudgetError
+from remate._progress import Progress
 
+_QUICKLY_PLANNED_OPS = 2000
 _NOTABLY_LARGER = 1.1  # or sequences that grow a little would each print a table
 
 
@@ -55,12 +57,22 @@ class Planner:
         usable_bytes: Callable[[], int],
         batch_size: int | None = None,
         *,
-        is_revision: bool = False,
+        revision: _core.Revision | None = None,
     ) -> _core.Plan:
         if self._costs is not None:
             graph = _core.with_measured_costs(graph, self._costs)
-        options = self._time_limit, self._seed, batch_size, is_revision
-        return self._planner.plan(graph, usable_bytes, *options)
+        options = self._time_limit, self._seed, batch_size, revision
+        with self._progress(graph):
+            return self._planner.plan(graph, usable_bytes, *options)
+
+    def smallest(self, graph: _core.Graph) -> _core.Plan:
+        with self._progress(graph):
+            return _core.smallest_plan(graph)
+
+    def _progress(self, graph: _core.Graph) -> contextlib.AbstractContextManager[object]:
+        if self._verbose and graph.op_count > _QUICKLY_PLANNED_OPS and self._may_print():
+            return Progress(f"planning a step of {graph.op_count} ops")
+        return contextlib.nullcontext()
 
     def choose(
         self,

@@ -11,6 +11,8 @@ namespace {
 
 constexpr double flops_per_second = 1e13;
 constexpr double bytes_per_second = 5e11;
+constexpr double core_flops_per_second = 8e10;
+constexpr double core_bytes_per_second = 1e10;
 constexpr double launch_seconds = 5e-6;
 
 double elements(const ValueRecord& value) {
@@ -69,12 +71,15 @@ double count_flops(std::string_view kind, std::span<const ValueRecord> inputs,
 }
 
 double estimate_seconds(std::string_view kind, std::span<const ValueRecord> inputs,
-                        std::span<const ValueRecord> outputs) {
+                        std::span<const ValueRecord> outputs, int cpu_threads) {
   double moved = 0;
   for (const ValueRecord& value : inputs) moved += static_cast<double>(value.bytes);
   for (const ValueRecord& value : outputs) moved += static_cast<double>(value.bytes);
-  return launch_seconds +
-         std::max(count_flops(kind, inputs, outputs) / flops_per_second, moved / bytes_per_second);
+  const double flops = count_flops(kind, inputs, outputs);
+  if (cpu_threads > 0) {
+    return std::max(flops / core_flops_per_second, moved / core_bytes_per_second) / cpu_threads;
+  }
+  return launch_seconds + std::max(flops / flops_per_second, moved / bytes_per_second);
 }
 
 }  // namespace remate

@@ -13,8 +13,8 @@ namespace remate {
 double count_flops(std::string_view kind, std::span<const ValueRecord> inputs,
                    std::span<const ValueRecord> outputs);
 
-// A roofline estimate for a typical accelerator.
+// A roofline estimate for a typical accelerator, or for a CPU if it has threads.
 double estimate_seconds(std::string_view kind, std::span<const ValueRecord> inputs,
-                        std::span<const ValueRecord> outputs);
+                        std::span<const ValueRecord> outputs, int cpu_threads = 0);
 
 }  // namespace remate

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <fmt/format.h>
 #include <linux/magic.h>
+#include <pthread.h>
 #include <sys/mman.h>
 #include <sys/vfs.h>
 #include <unistd.h>
@@ -13,6 +14,7 @@
 #include <condition_variable>
 #include <deque>
 #include <thread>
+#include <unordered_set>
 #include <utility>
 
 #include "graph/text.hpp"
@@ -175,6 +177,29 @@ void OffloadFile::give_back(Bytes offset, Bytes length) {
   unused_[offset] = length;
 }
 
+// A forked process gets private mappings, so that its writes do not reach this one's weights.
+void Extent::track(const Extent* extent, bool is_alive) {
+  static auto* const mutex = new std::mutex;
+  static auto* const living = new std::unordered_set<const Extent*>;
+  [[maybe_unused]] static const int registered =
+      pthread_atfork([] { mutex->lock(); }, [] { mutex->unlock(); },
+                     [] {
+                       for (const Extent* each : *living) {
+                         std::ignore = mmap(each->mapping_, each->length_, PROT_READ | PROT_WRITE,
+                                            MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE,
+                                            each->file_->descriptor_, each->offset_);
+                       }
+                       living->clear();
+                       mutex->unlock();
+                     });
+  const std::scoped_lock lock(*mutex);
+  if (is_alive) {
+    living->insert(extent);
+  } else {
+    living->erase(extent);
+  }
+}
+
 // A page between two extents keeps the kernel from joining their mappings, and paging in both.
 Extent::Extent(std::shared_ptr<OffloadFile> file, Bytes size, std::uintptr_t model)
     : file_(std::move(file)),
@@ -192,11 +217,13 @@ Extent::Extent(std::shared_ptr<OffloadFile> file, Bytes size, std::uintptr_t mod
   }
   mapping_ = static_cast<std::byte*>(mapping);
   if (length_ >= huge_page) madvise(mapping_, length_, MADV_HUGEPAGE);
+  track(this, true);
 }
 
 Extent::~Extent() {
   if (file_->is_forked()) return;
   if (job_.valid()) job_.wait();
+  track(this, false);
   munmap(mapping_, length_);
   set_in(false);
   const std::scoped_lock lock(file_->mutex_);

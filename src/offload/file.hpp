@@ -84,6 +84,7 @@ class Extent {
   void begin(JobQueue& queue, std::function<void()> job);
   void drop_pages() const;
   void set_in(bool is_in);
+  static void track(const Extent* extent, bool is_alive);
 
   std::shared_ptr<OffloadFile> file_;
   Bytes size_, lead_, length_, offset_;

@@ -66,11 +66,12 @@ OffloadPlanner::OffloadPlanner(const Graph& graph, const PlanOptions& options)
       all_away_(with_away(graph, Away::everything), options_) {}
 
 const Plan& OffloadPlanner::smallest() {
-  if (!smallest_) {
-    const Steps& steps = all_away_.planner.smallest().steps;
-    smallest_ = plan_with_moves(graph_, steps, plan_with_moves(graph_, steps, 0).peak_bytes);
-  }
-  return *smallest_;
+  if (!smallest_) set_smallest(all_away_.planner.smallest().steps);
+  return *smallest_;  // NOLINT(bugprone-unchecked-optional-access)
+}
+
+void OffloadPlanner::set_smallest(const Steps& steps) {
+  smallest_ = plan_with_moves(graph_, steps, plan_with_moves(graph_, steps, 0).peak_bytes);
 }
 
 // The resident bytes that cannot all stay are loaded in each step, which takes at least that long.
@@ -87,10 +88,14 @@ double OffloadPlanner::least_waiting(Bytes budget) const {
   return cost > 0 ? bytes / graph_.bandwidth->load / cost - 1 : 0;
 }
 
-Plan OffloadPlanner::plan(Bytes budget, const std::vector<Steps>& seeds) {
+Plan OffloadPlanner::plan(Bytes budget, const std::vector<Steps>& seeds, bool is_tentative) {
+  const auto refusal = [&](bool is_proven) {
+    if (is_tentative) return BudgetError("the search found no plan", 0);
+    return refuse_budget(graph_, budget, smallest(), is_proven);
+  };
   const Bound bound =
       Variant(with_away(graph_, Away::everything, true), options_).planner.bound_for(budget);
-  if (bound.peak_bytes > budget) throw refuse_budget(graph_, budget, smallest(), true);
+  if (bound.peak_bytes > budget) throw refusal(true);
   const double least_overhead = std::max(bound.overhead, least_waiting(budget));
 
   std::optional<Plan> best;
@@ -114,8 +119,8 @@ Plan OffloadPlanner::plan(Bytes budget, const std::vector<Steps>& seeds) {
   if (budget > floor) search(residents_away_, std::min(budget, top) * 3 / 4 + floor / 4);
   search(residents_away_, std::max(budget, floor) / 2 + top / 2);
   search(all_away_, budget);
-  if (!best || smallest_) consider(smallest().steps);
-  if (!best) throw refuse_budget(graph_, budget, smallest(), false);
+  if ((!best && !is_tentative) || smallest_) consider(smallest().steps);
+  if (!best) throw refusal(false);
   best->budget_bytes = budget;
   best->overhead_bound = least_overhead;
   return *best;

@@ -16,8 +16,9 @@ class OffloadPlanner {
   OffloadPlanner(const Graph& graph, const PlanOptions& options);
 
   // The budget is under the plain peak. Throws BudgetError.
-  Plan plan(Bytes budget, const std::vector<Steps>& seeds);
+  Plan plan(Bytes budget, const std::vector<Steps>& seeds, bool is_tentative);
   const Plan& smallest();
+  void set_smallest(const Steps& steps);
 
  private:
   struct Variant {

@@ -66,14 +66,14 @@ Bytes Planner::resolve(const Budget& budget) {
       "(8e9), a size (8GiB), a share of the plain peak (50%) or min");
 }
 
-Plan Planner::plan(Bytes budget, std::vector<Steps> seeds) {
+Plan Planner::plan(Bytes budget, std::vector<Steps> seeds, bool is_tentative) {
   // A rule's schedule is what was asked for, even where the plain step would fit.
   if (budget >= plain_peak_bytes_ && solver_.family != Solver::Family::rule) {
     Solution plain{plain_steps(graph_)};
     if (solver_.name == "milp") plain.gap = 0;
     return finish(std::move(plain), budget, 0);
   }
-  if (offloading_) return offloading_->plan(budget, seeds);
+  if (offloading_) return offloading_->plan(budget, seeds, is_tentative);
 
   const Bound bound = bound_for(budget);
   const bool impossible = bound.peak_bytes > budget;
@@ -83,6 +83,7 @@ Plan Planner::plan(Bytes budget, std::vector<Steps> seeds) {
     return solver_.solve({task(), budget, bound, seeds});
   };
   std::optional<Solution> found = impossible ? std::nullopt : solve();
+  if (!found && is_tentative) throw BudgetError("the search found no plan", 0);
   // The smallest plan is the same on every run, so each budget from its peak up always works.
   if (!found && smallest().peak_bytes <= budget) {
     found = solve().value_or(Solution{smallest().steps});
@@ -123,6 +124,11 @@ const Plan& Planner::smallest() {
     workers_.begin_phase(0, Workers::TimeLimit::heeded);
   }
   return *smallest_;
+}
+
+void Planner::set_smallest(Steps steps) {
+  if (offloading_) return offloading_->set_smallest(steps);
+  smallest_ = finish({std::move(steps)}, 0, 0);
 }
 
 Bound Planner::bound_for(Bytes budget) {

@@ -26,8 +26,9 @@ class Planner {
   // A budget in bytes. `min` takes a search, which no time limit cuts short.
   Bytes resolve(const Budget& budget);
 
-  // With `auto`, never costlier than a seed that fits. Throws BudgetError.
-  Plan plan(Bytes budget, std::vector<Steps> seeds = {});
+  // With `auto`, never costlier than a seed that fits. Throws BudgetError. A tentative plan does
+  // not fall back on the smallest, and its error names no budget.
+  Plan plan(Bytes budget, std::vector<Steps> seeds = {}, bool is_tentative = false);
 
   // One search, and none if no plan can fit or have less overhead than that. It makes no moves.
   std::optional<Steps> attempt(Bytes budget, double most_overhead);
@@ -38,6 +39,7 @@ class Planner {
 
   // The solver's plan with the lowest peak.
   const Plan& smallest();
+  void set_smallest(Steps steps);
 
   void restart_clock() { workers_.restart(); }
 

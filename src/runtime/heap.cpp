@@ -4,6 +4,7 @@
 #include <atomic>
 #include <climits>
 #include <cstdlib>
+#include <utility>
 
 #include "runtime/host_memory.hpp"
 
@@ -21,6 +22,7 @@ std::atomic<Bytes> slack = 0;  // none is watched while this is 0
 std::atomic<Bytes> live_mark = 0;
 std::atomic<Bytes> unseen = 0;
 std::atomic<Bytes> paged = 0;
+thread_local bool is_left_alone = false;
 
 Bytes used_bytes() {
   return resident_host_bytes() + paged;
@@ -28,7 +30,16 @@ Bytes used_bytes() {
 
 }  // namespace
 
+bool leave_heap_alone(bool leaves) {
+  return std::exchange(is_left_alone, leaves);
+}
+
+bool is_heap_left_alone() {
+  return is_left_alone;
+}
+
 void begin_heap_watch(const Plan& plan) {
+  if (is_left_alone) return;
   const Bytes allowed = std::max(least_slack, (plan.peak_bytes - plan.resident_bytes) / 4) +
                         plan.budget_bytes - plan.peak_bytes;
   slack = allowed;
@@ -39,11 +50,16 @@ void begin_heap_watch(const Plan& plan) {
 
 void watch_heap(Bytes allocated) {
   const Bytes allowed = slack;
-  if (allowed == 0 || (unseen += allocated) < allowed / looks_per_slack) return;
+  if (is_left_alone || allowed == 0 || (unseen += allocated) < allowed / looks_per_slack) return;
   unseen = 0;
   if (used_bytes() - live_mark <= allowed) return;
   trim_heap();
   live_mark = std::max<Bytes>(live_mark, used_bytes());
+}
+
+void note_moved_out(Bytes bytes, bool was_resident) {
+  if (was_resident) live_mark = std::max<Bytes>(0, live_mark - bytes);
+  watch_heap(bytes);
 }
 
 void note_paged(Bytes change) {
@@ -58,6 +74,7 @@ void trim_heap() {
 }
 
 void fit_heap_to([[maybe_unused]] Bytes step_bytes) {
+  if (is_left_alone) return;
 #ifdef __GLIBC__
   constexpr int smallest_mapped_block = 64 * 1024;
   constexpr Bytes room_for_holes = 3;

@@ -21,6 +21,11 @@ void fit_heap_to(Bytes step_bytes);
 void begin_heap_watch(const Plan& plan);
 // For each tensor that is made. It looks at the process only now and then.
 void watch_heap(Bytes allocated);
+// For a dry run on this thread, whose tensors take no memory. Returns what was in force.
+bool leave_heap_alone(bool leaves);
+bool is_heap_left_alone();
+// A tensor has left the heap for a file. If it had been there for long, less is alive from now on.
+void note_moved_out(Bytes bytes, bool was_resident);
 // Offloaded tensors that are paged in need the room that the heap's holes take.
 void note_paged(Bytes change);
 

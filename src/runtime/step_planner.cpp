@@ -94,6 +94,17 @@ Bytes automatic_budget(Bytes usable_bytes) {
   return share_of(usable_bytes, 1 - automatic_headroom);
 }
 
+Plan smallest_plan(const Graph& graph, const PlanOptions& options) {
+  const std::string key = "smallest " + fingerprint(graph);
+  std::optional<Plan> plan = cached_plan(graph, key);
+  if (!plan) {
+    plan = Planner(graph, options).smallest();
+    write_cache(key, to_json(*plan));
+  }
+  plan->budget_bytes = plan->peak_bytes;
+  return *plan;
+}
+
 // Either bytes, or "min" while there are none yet.
 Budget StepPlanner::budget_for(const Graph& graph, const UsableBytes& usable_bytes,
                                bool is_revision) const {
@@ -113,7 +124,8 @@ Bytes StepPlanner::known_bytes(const UsableBytes& usable_bytes) const {
 }
 
 Plan StepPlanner::recall_or_search(const Graph& graph, const Budget& budget,
-                                   const PlanOptions& options, Planner& planner) {
+                                   const PlanOptions& options, Planner& planner,
+                                   bool is_tentative) {
   if (planner.plain_peak_bytes() <= budget.bytes) return planner.plan(budget.bytes);
   if (std::optional<Plan> reused = cheapest_within(graph, orders_, budget.bytes)) return *reused;
 
@@ -129,7 +141,7 @@ Plan StepPlanner::recall_or_search(const Graph& graph, const Budget& budget,
   }
   if (!plan) {
     ++searches_;
-    plan = planner.plan(planner.resolve(budget));
+    plan = planner.plan(planner.resolve(budget), {}, is_tentative);
     write_cache(key, to_json(*plan));
   }
   orders_.push_back(plan->steps);
@@ -139,18 +151,26 @@ Plan StepPlanner::recall_or_search(const Graph& graph, const Budget& budget,
 
 Plan StepPlanner::plan(const Graph& graph, const UsableBytes& usable_bytes,
                        const PlanOptions& options, std::optional<BatchSize> batch_size,
-                       bool is_revision) {
-  const Budget now = budget_for(graph, usable_bytes, is_revision);
+                       const Revision& revision) {
+  Budget now = budget_for(graph, usable_bytes, revision.is_of_same_step);
+  if (revision.is_tentative && now.kind == Budget::Kind::smallest) {
+    throw BudgetError("there is no budget yet", 0);
+  }
   Planner planner(graph, options);
+  if (revision.smallest) {
+    planner.set_smallest(*revision.smallest);
+    now = {.bytes = planner.resolve(now)};
+  }
   Plan result;
   try {
-    result = recall_or_search(graph, now, options, planner);
+    result = recall_or_search(graph, now, options, planner, revision.is_tentative);
   } catch (const BudgetError& error) {
+    if (revision.is_tentative) throw;
     if (budget_.kind != Budget::Kind::smallest) {
       throw refusal(graph, now.bytes, planner.smallest(), error.proven_impossible(),
                     budget_.kind == Budget::Kind::share, batch_size);
     }
-    result = recall_or_search(graph, {.bytes = error.smallest_budget()}, options, planner);
+    result = recall_or_search(graph, {.bytes = error.smallest_budget()}, options, planner, false);
   }
   const bool is_first = std::exchange(bytes_, result.budget_bytes) == 0;
   if (is_first && budget_.kind == Budget::Kind::automatic && searches_ > 0) {
@@ -158,7 +178,8 @@ Plan StepPlanner::plan(const Graph& graph, const UsableBytes& usable_bytes,
     const Bytes left = automatic_budget(usable_bytes());
     if (left < share_of(result.peak_bytes, 1 - automatic_headroom / 4)) {
       bytes_ = left;
-      return plan(graph, usable_bytes, options, batch_size, true);
+      return plan(graph, usable_bytes, options, batch_size,
+                  {true, revision.is_tentative, revision.smallest});
     }
   }
   return result;

@@ -34,38 +34,28 @@ class Chooser {
 
   Schedule plan(const Variant& variant, PlanRequest request) const {
     if (!request.graph) request.graph = std::make_shared<const Graph>(source_->build(variant));
-    Plan plan = (*find_plan_)(request);
-    // Then no stage needs a hook, and a later step need not look for its node.
-    Plan postponed = revised(plan, *request.graph, source_->postponed(plan.steps));
-    if (postponed.peak_bytes <= plan.budget_bytes) plan = std::move(postponed);
-    Script script = source_->script(plan.steps, false);
-    const bool keeps_all = plan.steps.size() == request.graph->ops.size();
-    return {std::move(plan), request.graph, std::move(script), keeps_all, variant};
+    return scheduled((*find_plan_)(request), request.graph, variant);
   }
 
   Schedule best(const PlanRequest& first) const {
-    const PlanRequest again{.orders = first.orders, .is_revision = true};
-    const Bytes most = forward_->workspace();
-    Bytes guess = forward_->workspace(source_->saved());  // which is right if the plan keeps all
+    const Bytes guess = forward_->workspace(source_->saved());  // which is right if it keeps all
     try {
-      Schedule found = plan({guess}, first);
-      for (const bool is_last : {false, true}) {
-        const Bytes actual = forward_->workspace(kept_by(found.script));
-        if (actual <= guess) break;
-        if (actual - guess <= room_at_cut(found)) return rebuilt(found, {actual});
-        guess = is_last ? most : actual;
-        found = plan({guess}, again);
-      }
-      return found;
-    } catch (const BudgetError&) {
-      if (guess == most && !has_guesses()) throw;
+      const Schedule found = plan({guess}, {.orders = first.orders, .revision = {false, true}});
+      if (std::optional<Schedule> done = settled(found, first)) return *done;
+    } catch (const BudgetError&) {  // the next request's error names a budget that will work
     }
     try {
-      return plan({most}, first);  // its error names a budget that will work
+      if (first.orders) return plan({forward_->workspace()}, first);
+      Schedule lowest = tightest(guess);
+      const Schedule found = plan(lowest.variant, {.revision = {.smallest = lowest.plan.steps}});
+      if (std::optional<Schedule> done = settled(found, first)) return *done;
+      lowest.plan.budget_bytes = found.plan.budget_bytes;
+      return scheduled(lowest.plan, lowest.graph, lowest.variant);
     } catch (const BudgetError&) {
       if (!has_guesses()) throw;
     }
-    return plan({.cut_workspace = most, .has_guesses = true}, again);
+    return plan({.cut_workspace = forward_->workspace(), .has_guesses = true},
+                {.orders = first.orders, .revision = {true}});
   }
 
   // What waits for a later backward stays if there is room for everything.
@@ -118,6 +108,48 @@ class Chooser {
   }
 
  private:
+  Schedule scheduled(Plan plan, std::shared_ptr<const Graph> graph, const Variant& variant) const {
+    // Then no stage needs a hook, and a later step need not look for its node.
+    Plan postponed = revised(plan, *graph, source_->postponed(plan.steps));
+    if (postponed.peak_bytes <= plan.budget_bytes) plan = std::move(postponed);
+    Script script = source_->script(plan.steps, false);
+    const bool keeps_all = plan.steps.size() == graph->ops.size();
+    return {std::move(plan), std::move(graph), std::move(script), keeps_all, variant};
+  }
+
+  Bytes forward_workspace(const Schedule& schedule) const {
+    return forward_->workspace(kept_by(schedule.script));
+  }
+
+  // One within the same budget whose graph has room for the forward that it leads to.
+  std::optional<Schedule> settled(Schedule found, const PlanRequest& first) const {
+    for (const bool is_last : {false, true}) {
+      const Bytes actual = forward_workspace(found), missing = actual - found.variant.cut_workspace;
+      if (missing <= 0) break;
+      if (missing <= room_at_cut(found)) return rebuilt(found, {actual});
+      try {
+        found = plan({is_last ? forward_->workspace() : actual},
+                     {.orders = first.orders, .revision = {true, true}});
+      } catch (const BudgetError&) {
+        return std::nullopt;
+      }
+    }
+    return found;
+  }
+
+  // The lowest peak, forward included. It depends on no timing, so each budget from there up works.
+  Schedule tightest(Bytes guess) const {
+    Schedule lowest;
+    for (int round = 0; round < 3; ++round) {
+      const Schedule found = plan({guess}, {.wants_smallest = true});
+      const Schedule whole = rebuilt(found, {forward_workspace(found)});
+      if (round == 0 || whole.plan.peak_bytes < lowest.plan.peak_bytes) lowest = whole;
+      if (lowest.plan.peak_bytes <= found.plan.budget_bytes) break;
+      guess = round == 0 ? whole.variant.cut_workspace : forward_->workspace();
+    }
+    return lowest;
+  }
+
   Bytes room_at_cut(const Schedule& schedule) const {
     const std::vector<OpId>& steps = schedule.plan.steps;
     const auto at = std::ranges::find(steps, source_->cut()) - steps.begin();
@@ -170,7 +202,7 @@ Choice choose(const StepGraph& source, const Forward& forward, bool is_sharded,
   }
   if (best.script.is_ready() && !chooser.has_guesses()) return {best, chooser.with_forward(best)};
   // FSDP's weights are not there to run forward again, so this step repeats every segment.
-  const PlanRequest repeat_all{.orders = {{request.orders->back()}}, .is_revision = true};
+  const PlanRequest repeat_all{.orders = {{request.orders->back()}}, .revision = {true}};
   return {best, chooser.with_forward(chooser.plan({forward.workspace()}, repeat_all))};
 }
 

@@ -41,6 +41,7 @@ struct Experience {
   std::vector<Leftover> leftovers;  // the latest batch and outputs, which the loop may still hold
   std::vector<Leftover> earlier;    // those of the steps whose gradients this one adds to
   Bytes earlier_bytes = 0;          // no less than has ever been left of them at a backward
+  Bytes most_weight_bytes = 0;      // that one call has read
   Bytes graphless_peak = 0;         // of the passes that left no graph, as a frozen encoder's does
 };
 

@@ -188,7 +188,7 @@ std::vector<StorageId> Recorder::weights_among(std::span<const Tensor* const> te
       bytes += own;
     }
   }
-  tape_->most_weight_bytes = std::max(tape_->most_weight_bytes, bytes);
+  experience_->most_weight_bytes = std::max(experience_->most_weight_bytes, bytes);
   return weights;
 }
 

@@ -53,7 +53,7 @@ class Table {
 }  // namespace
 
 Forward::Forward(const Tape& tape, const Pass& first, Bytes gradient_bytes, bool offloads)
-    : visits_(tape.visits), weight_bytes_(tape.most_weight_bytes), offloads_(offloads) {
+    : visits_(tape.visits), weight_bytes_(tape.experience->most_weight_bytes), offloads_(offloads) {
   const Bytes held = tape.storages.level() + gradient_bytes;
   levels_.push_back({0, tape.experience->graphless_peak + first.gradient_bytes - held});
   bool has_begun = false;

@@ -79,7 +79,6 @@ bool Tape::open_step(Situation situation, const Opening& opening) {
   calls_.clear();
   activity = {};
   visits.clear();
-  most_weight_bytes = 0;
   mark = 0;
   first_keepable_ = 0;
   gradient_bytes_ = opening.gradient_bytes;

@@ -131,8 +131,7 @@ class Tape : public std::enable_shared_from_this<Tape> {
   Follower outline{&Route::outline};
   std::optional<Replay> replay;
   Activity activity;
-  std::vector<Visit> visits;    // of this step, if it offloads
-  Bytes most_weight_bytes = 0;  // that one of its calls has read
+  std::vector<Visit> visits;  // of this step, if it offloads
   Key mark = 0;
   int segment = 0;
   std::int64_t call_count = 0;

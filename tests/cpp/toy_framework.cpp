@@ -198,6 +198,7 @@ void Step::plan(Bytes budget, bool keeps_graph) {
   const tape::Forward forward(*tape, *pass_, 0);
   const tape::StepGraph source(*tape, backward, frame, forward.workspace());
   const tape::Choice choice = tape::choose(source, forward, false, [&](const auto& request) {
+    if (request.wants_smallest) return smallest_plan(*request.graph, {.threads = 1});
     return remate::plan(*request.graph, {.bytes = budget}, {.threads = 1});
   });
   tape->learn(choice.best, {.is_reusable = true});

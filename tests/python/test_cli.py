@@ -24,7 +24,16 @@ def folder(tmp_path, monkeypatch):
 
 def test_version_and_help():
     assert output("--version").startswith("remate 0.")
-    for command in ("plan", "verify", "inspect", "report", "compare", "sweep", "export"):
+    for command in (
+        "plan",
+        "verify",
+        "inspect",
+        "report",
+        "compare",
+        "sweep",
+        "export",
+        "estimate",
+    ):
         assert f"\n  {command} " in output("--help")
         assert output(f"{command} --help").startswith(f"Usage: remate {command} GRAPH")
         assert output(f"help {command}") == output(f"{command} --bad -h")

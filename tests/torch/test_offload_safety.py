@@ -235,6 +235,66 @@ def test_a_forked_loader_leaves_the_weights_alone(tmp_path):
     assert differences(ours.run(is_within_budget=True).result, plain.run().result) == []
 
 
+def test_a_forked_process_does_not_change_the_parents_weights(tmp_path):
+    plain, ours = compare_perceptron(tmp_path)
+    if (child := os.fork()) == 0:
+        for weight in ours.models[0].parameters():
+            weight.detach().numpy().fill(0)
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0
+    assert differences(ours.models[0].state_dict(), plain.models[0].state_dict()) == []
+
+
+@any_device
+def test_an_update_in_a_hook_is_not_lost_to_a_store(tmp_path):
+    def descend_now(weight):
+        time.sleep(0.002)  # a store that has begun is then over
+        weight.data.add_(weight.grad, alpha=-0.1)
+        weight.grad = None
+
+    def train(budget):
+        torch.manual_seed(0)
+        model, (x, y) = on_device(wide_perceptron(rows=2048))
+        for weight in model.to(DEVICE).parameters():
+            weight.register_post_accumulate_grad_hook(descend_now)
+        limit = budget and limit_memory(model, budget, optimizer="SGD", offload=place(tmp_path))
+        for rows in (8, 8, 8, 512, 512, 1024, 1024):
+            classify(model, x[:rows], y[:rows]).backward()
+        assert not budget or limit.plan.loaded_bytes > 0
+        return model.state_dict()
+
+    assert differences(train("11MB"), train(None)) == []
+
+
+def test_a_weight_that_is_shared_later_stays_shared(tmp_path):
+    model, (x, y) = wide_perceptron(rows=1024)
+    limit = limit_memory(model, "14MB", offload=tmp_path, verbose=0)
+    first, second = (model[at][0].weight for at in (0, 1))
+    for rows in (8, 8, 1024, 1024):
+        classify(model, x[:rows], y[:rows]).backward()
+        model.zero_grad()
+        if rows == 8 and first.untyped_storage().resizable():  # the plan has brought it back
+            array = first.detach().numpy()
+            second.share_memory_()
+    assert limit.plan.loaded_bytes > 0
+    assert array.ctypes.data == first.data_ptr()
+    assert second.is_shared()
+
+
+@any_device
+def test_a_backward_after_remove_works(tmp_path):
+    plain, ours = trainings()
+    limit = limit_memory(ours.models, "5MiB", offload=place(tmp_path), verbose=0)
+    for each in (plain, ours):
+        torch.manual_seed(0)
+        loss = classify(*each.models, *each._batch)
+        if each is ours:
+            limit.remove()
+        loss.backward()
+        each.optimizers[0].step()
+    assert differences(ours.models[0].state_dict(), plain.models[0].state_dict()) == []
+
+
 CHILD = """
 import os, sys, torch, remate.torch
 torch.set_num_threads(1)

@@ -38,7 +38,7 @@ tape::NodeNumber latest_node() {
 // a pass makes. That must be stopped before there is a plan.
 void fit_heap_early(Bytes made_bytes) {
   static Bytes next_check = 32 << 20;
-  if (made_bytes < next_check) return;
+  if (made_bytes < next_check || is_heap_left_alone()) return;
   next_check = made_bytes + made_bytes / 4;
   fit_heap_to(made_bytes / 2);
 }

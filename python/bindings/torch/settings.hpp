@@ -26,7 +26,7 @@ class Repeating {
   static void apply(const Settings& settings);
 
  private:
-  Unobserved unobserved_;
+  Unrecorded unrecorded_;
   With no_autocast_{torch().no_autocast};  // the recorded calls have their casts among them
   Repeating* outer_;
   std::vector<nb::object> original_, current_;

@@ -26,9 +26,7 @@ struct BoundExperience {
 };
 
 using StoredCost = std::tuple<tape::Key, double, Bytes, Bytes>;
-using PythonPlanner = std::function<BoundPlan(std::shared_ptr<const Graph>,
-                                              std::optional<std::vector<std::vector<OpId>>>, bool,
-                                              std::optional<Bytes>)>;
+using PythonPlanner = std::function<BoundPlan(tape::PlanRequest)>;
 
 std::vector<TorchTensor> parts_of(nb::handle tensors) {
   const With plainly(torch().no_function_modes);
@@ -62,7 +60,7 @@ bool open_step(BoundTape& tape, nb::handle batch, std::int64_t key, Bytes budget
 tape::FindPlan from_python(const PythonPlanner& planner) {
   return [&planner](const tape::PlanRequest& request) -> Plan {
     try {
-      return planner(request.graph, request.orders, request.is_revision, request.own_budget);
+      return planner(request);
     } catch (const nb::python_error& error) {
       if (!error.matches(nb::module_::import_("remate._errors").attr("BudgetError"))) throw;
       throw BudgetError(nb::str(error.value()).c_str(),
@@ -231,6 +229,12 @@ void bind_planning(nb::module_& module) {
             self.movables = std::make_shared<const tape::Movables>(movables);
           },
           "movables"_a);
+  nb::class_<tape::PlanRequest>(module, "PlanRequest")
+      .def_ro("graph", &tape::PlanRequest::graph)
+      .def_ro("orders", &tape::PlanRequest::orders)
+      .def_ro("revision", &tape::PlanRequest::revision)
+      .def_ro("wants_smallest", &tape::PlanRequest::wants_smallest)
+      .def_ro("own_budget", &tape::PlanRequest::own_budget);
   nb::class_<tape::Lesson>(module, "Lesson")
       .def(nb::init<std::int64_t, bool, double>(), "surroundings"_a, "is_reusable"_a, "tick"_a);
   nb::class_<tape::Forward>(module, "Forward")

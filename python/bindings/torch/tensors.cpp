@@ -155,7 +155,7 @@ bool TorchBuffer::is_shared() const {
 }
 
 tape::BufferPtr TorchBuffer::clone() const {
-  const Unobserved unobserved;
+  const Unrecorded unrecorded;
   return std::make_shared<TorchBuffer>(storage().attr("clone")());
 }
 

@@ -8,6 +8,7 @@ require("keras", "3.8", extra="tensorflow")
 from remate.tensorflow._batch import max_batch_size  # noqa: E402
 from remate.tensorflow._callback import MemoryLogger  # noqa: E402
 from remate.tensorflow._check import check_step  # noqa: E402
+from remate.tensorflow._estimate import estimate  # noqa: E402
 from remate.tensorflow._fit import Limit, limit_memory  # noqa: E402
 from remate.tensorflow._gradients import (  # noqa: E402
     gradients,
@@ -28,6 +29,7 @@ __all__ = [
     "capture",
     "check_step",
     "compile_step",
+    "estimate",
     "function",
     "gradients",
     "gradients_collection",

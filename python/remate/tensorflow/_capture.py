@@ -1,5 +1,6 @@
 """From a concrete function to the core's graphs, and from their plans to a function that runs."""
 
+import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -91,11 +92,11 @@ class Captured:
 class Capturer:
     """Holds what the captures of one step share."""
 
-    def __init__(self) -> None:
+    def __init__(self, most_probed_bytes: float = math.inf) -> None:
         self.constants = Constants()
         lone_ops = LoneOps()
         self.sizer = Sizer(self.constants, lone_ops)
-        self.prober = Prober(lone_ops)
+        self.prober = Prober(lone_ops, most_probed_bytes)
 
     def capture(
         self,

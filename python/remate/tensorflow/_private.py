@@ -35,6 +35,7 @@ try:
         control_flow_util_v2,
         gradients_impl,
         handle_data_util,
+        resource_variable_ops,
         script_ops,
     )
     from tensorflow.python.profiler.internal import _pywrap_profiler
@@ -534,3 +535,10 @@ def report_cpu_allocations(wanted: bool) -> bool:
     was_on = bool(is_on())
     (turn_on if wanted else turn_off)()
     return was_on
+
+
+def uninitialised_variable(shape: Any, dtype: Any, name: str, trainable: bool) -> Any:
+    """It can be traced, and has no memory."""
+    return resource_variable_ops.UninitializedVariable(
+        shape=shape, dtype=dtype, name=name, trainable=trainable
+    )

@@ -78,13 +78,17 @@ def _invertible(shape: tuple[int, ...], dtype: Any) -> Any:
 class Prober:
     """Remembers what it has measured, for later batches of another shape."""
 
-    def __init__(self, lone_ops: LoneOps) -> None:
-        self._lone_ops = lone_ops
+    def __init__(self, lone_ops: LoneOps, most_bytes: float) -> None:
+        """An op that touches more does not run, and its workspace is taken to be its results."""
+        self._lone_ops, self._most_bytes = lone_ops, most_bytes
         self._probes: dict[str, Probe] = {}
 
     def measure(self, nodes: list[Node], batch: Mapping[Value, Any]) -> None:
         """Give each node its probe. `batch` holds real tensors to borrow, if there are any."""
         keys = {node: _key(node) for node in nodes if _can_run_alone(node)}
+        for node in [each for each in keys if _touched_bytes(each) > self._most_bytes]:
+            del keys[node]
+            node.probe = Probe(workspace=sum(value.bytes for value in node.outputs))
         # The first of equal nodes is the one on the first device.
         new = {key: node for node, key in reversed(keys.items()) if key not in self._probes}
         if new:
@@ -191,6 +195,8 @@ def _borrow(value: Value, batch: Mapping[Value, Any]) -> Any:
         return value.tensor
     storage = value.storage
     if storage.variable is not None and storage.tensor is not None:
+        if not tf.raw_ops.VarIsInitializedOp(resource=storage.tensor):  # as under `estimate`
+            return None
         tf.raw_ops.DisableCopyOnRead(resource=storage.tensor)
         whole = tf.raw_ops.ReadVariableOp(resource=storage.tensor, dtype=storage.variable.dtype)
     else:

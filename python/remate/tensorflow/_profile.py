@@ -13,6 +13,7 @@ import tensorflow as tf
 from remate import _core
 from remate._batches import batch_size_of
 from remate._profiling import check_counts
+from remate._progress import showing
 from remate.tensorflow import _device, _private, _recorder
 from remate.tensorflow._planned import PlannedFunction, Subject, make_planner
 from remate.tensorflow._state import PreparedCall, as_tensors, refuse_strategy
@@ -97,6 +98,7 @@ def _inference(model: Any) -> Subject:
     return Subject(model, getattr(model, "__name__", type(model).__name__))
 
 
+@showing("profiling the step")
 def profile(
     model: Any,
     loss: Any,

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from remate import _core
 from remate._errors import UnsupportedError
+from remate._progress import showing
 from remate.tensorflow._capture import Capturer
 from remate.tensorflow._planned import (
     ChoosePlan,
@@ -137,6 +138,7 @@ def compile_step(
     return Step(make_training(model, loss, optimizer), planner, predictions)
 
 
+@showing("capturing the step")
 def capture(
     model: Any, loss: Any, *args: Any, optimizer: Any = None, probe: bool = False, **kwargs: Any
 ) -> _core.Graph:

@@ -9,6 +9,7 @@ from remate.torch._measure.meter import measure  # noqa: E402
 from remate.torch._step import Step, compile_step  # noqa: E402
 from remate.torch._tools.capture import capture  # noqa: E402
 from remate.torch._tools.check_step import check_step  # noqa: E402
+from remate.torch._tools.estimate import estimate  # noqa: E402
 from remate.torch._tools.max_batch_size import max_batch_size  # noqa: E402
 from remate.torch._tools.profile import profile  # noqa: E402
 
@@ -18,6 +19,7 @@ __all__ = [
     "capture",
     "check_step",
     "compile_step",
+    "estimate",
     "limit_memory",
     "max_batch_size",
     "measure",

@@ -16,7 +16,7 @@ from remate.torch._compat import distributed, modes
 from remate.torch._memory import optimizers
 from remate.torch._memory.loop import Loop
 from remate.torch._memory.offload.offload import Where, make_offload
-from remate.torch._planning import make_planner
+from remate.torch._planning import AMPLE_BYTES, make_planner, quiet_planner
 from remate.torch._tape import module_hooks, scope
 from remate.torch._tape.engine import TapeEngine
 from remate.torch._tape.guard import Guard
@@ -135,6 +135,9 @@ class _Enforcer:
     def stop_offload(self, *, restores: bool) -> None:
         if (offload := self._loop.offload) is not None:
             offload.stop(restores=restores)
+            self.engine.experience.set_offloader(None)
+            # A backward that is still to come cannot keep a budget that counted on the moves.
+            self._loop.offload, self._loop.planner = None, quiet_planner(AMPLE_BYTES)
 
 
 modes.never_compile(_Enforcer._call, inside=False)

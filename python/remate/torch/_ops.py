@@ -34,6 +34,15 @@ def rule_of(op: Any) -> _core.AtenRule:
     return _core.aten_rule(kind_of(op) if is_aten(op) else "")
 
 
+def has_dynamic_shape(op: Any) -> bool:
+    return is_aten(op) and private.has_dynamic_shape(op)
+
+
+@functools.cache
+def may_write(op: Any) -> bool:
+    return rule_of(op).hides_statistics or any(each for *_, each in private.typed_arguments(op))
+
+
 def is_collective(op: Any) -> bool:
     return "c10d" in op.namespace
 

@@ -20,6 +20,7 @@ from remate.torch._trace.fusion import Fuser
 from remate.torch._trace.nodes import Node, Trace, Value
 
 BASELINE = "eager PyTorch"
+AMPLE_BYTES = 2**58
 
 
 def distinct_bytes(tensors: Iterable[torch.Tensor]) -> int:
@@ -152,6 +153,9 @@ class OutlinePlanner:
         """Of the user's own step, where the next graphs have less to hold."""
         self._planner.set_plain_peak(size)
 
+    def smallest(self, graph: _core.Graph) -> _core.Plan:
+        return self._planner.smallest(graph)
+
     def plan_apart(self, graph: _core.Graph, budget: int) -> _core.Plan:
         return self._planner.plan_apart(graph, budget)
 
@@ -172,20 +176,18 @@ class OutlinePlanner:
         *,
         batch_size: int | None = None,
         orders: list[list[int]] | None = None,
-        is_revision: bool = False,
+        revision: _core.Revision | None = None,
     ) -> _core.Plan:
-        """`own_bytes` of its tensors exist already. With `orders`, the plan is one of those.
-
-        A revision is of the same step as the graph before it, so a share does not grow with it.
-        """
+        """`own_bytes` of its tensors exist already. With `orders`, the plan is one of those."""
 
         def usable_bytes() -> int:
             _core.trim_heap()  # what probing left behind is free
             return devices.free_bytes(device) + own_bytes
 
         if orders is None:
-            plan = self._planner.find(graph, usable_bytes, batch_size, is_revision=is_revision)
+            plan = self._planner.find(graph, usable_bytes, batch_size, revision=revision)
         else:
+            is_revision = revision is not None and revision.is_of_same_step
             plan = self._planner.choose(graph, usable_bytes, orders, is_revision=is_revision)
         self.begin_step(device, plan)
         if device.type == "cpu" and plan.peak_bytes > self._highest_peak:
@@ -237,3 +239,7 @@ def make_planner(
         may_print=is_first_rank,
     )
     return OutlinePlanner(planner, Fuser() if backend == "inductor" else None)
+
+
+def quiet_planner(budget: int | float | str) -> OutlinePlanner:
+    return make_planner(budget, 0, None, 0, "eager")

@@ -83,6 +83,11 @@ class Step:
         return self._latest[0] if self._latest else None
 
     @property
+    def optimizer(self) -> Optimizer:
+        """The one that was given, or that was made from a name."""
+        return self._optimizer
+
+    @property
     def graph(self) -> _core.Graph | None:
         """The graph of that plan, with the update and the measured costs."""
         return self._latest[1] if self._latest else None
@@ -190,7 +195,9 @@ class Step:
     def _smallest_with_offload(self, smallest: int, device: torch.device) -> int:
         """That step would be on the tape, where all gradients wait for the update."""
         trained = [e for e in optimizers.parameters_of(self._optimizer) if e.requires_grad]
-        found = take_inventory(self._model, device, Stepping(self._optimizer), trained, 0)
+        found = take_inventory(
+            self._model, device, Stepping(self._optimizer), trained, 0, is_supposed=True
+        )
         staying = distinct_bytes(trained) + found.needs.workspace + found.largest_weight_bytes
         return smallest - found.weight_bytes - found.state_bytes + staying
 
@@ -198,7 +205,7 @@ class Step:
 def compile_step(
     model: torch.nn.Module,
     loss: Loss,
-    optimizer: Optimizer,
+    optimizer: Optimizer | str,
     budget: int | float | str = "auto",
     *,
     max_grad_norm: float | None = None,
@@ -214,7 +221,8 @@ def compile_step(
     """Make a training step whose tensors, weights and optimizer state included, fit in `budget`.
 
     One call does `zero_grad`, forward, `loss(predictions, y)`, backward, clipping to
-    `max_grad_norm` and `optimizer.step`. With `loss=None` the model computes its own. `budget` is
+    `max_grad_norm` and `optimizer.step`. An optimizer's name stands for one with its defaults.
+    With `loss=None` the model computes its own. `budget` is
     bytes, "8GiB", "50%", "min" or "auto". The step plans on its first call, and again for each new
     shape; `time_limit` and `seed` go to the planner, and so do the times in `costs`, a `profile`
     of this step. Two options change the rounding: `exact=False` saves more memory, and
@@ -222,8 +230,12 @@ def compile_step(
     `verbose=0` prints nothing.
     """
     check_arguments(model, loss)
+    if isinstance(optimizer, str):
+        optimizer = optimizers.optimizer_class(optimizer)(model.parameters())
     if not isinstance(optimizer, Optimizer):
-        raise TypeError(f"optimizer must be a torch.optim object, not {type(optimizer).__name__}")
+        raise TypeError(
+            f"optimizer must be a torch.optim object or its name, not {type(optimizer).__name__}"
+        )
     planner = make_planner(budget, verbose, time_limit, seed, backend, costs)
     options = planner, predictions, max_grad_norm
     return Step(

@@ -53,7 +53,7 @@ class Stack:
     def insert(self, mode: Any) -> None:
         """A default device insists on being lowest."""
         present = list(self)
-        lowest = sum(isinstance(each, DeviceContext) for each in present[:1])
+        lowest = sum(isinstance(each, DeviceContext | Floor) for each in present[:1])
         self.replace_with([*present[:lowest], mode, *present[lowest:]])
 
     def remove(self, mode: Any) -> None:
@@ -112,12 +112,37 @@ class Calling(Mode):
             return self._handler(op, args, kwargs or {})
 
 
+class Floor(TorchDispatchMode):
+    """It stands for the kernels, so it stays on where other modes are turned off."""
+
+
+_floors: list[Floor] = []
+"""Those of all threads."""
+
+
 @contextlib.contextmanager
-def suspended() -> Iterator[None]:
+def on_floor(floor: Floor) -> Iterator[None]:
+    try:
+        _floors.append(floor)
+        DISPATCH_MODES.insert(floor)
+        yield
+    finally:
+        DISPATCH_MODES.remove(floor)
+        _floors.remove(floor)
+
+
+def without_modes_but_floor() -> contextlib.AbstractContextManager[Any]:
+    if _floors and any(isinstance(each, Floor) for each in DISPATCH_MODES):
+        return suspended()
+    return without_dispatch_modes()
+
+
+@contextlib.contextmanager
+def suspended(*, keeps_floor: bool = True) -> Iterator[None]:
     """No mode that is on now sees what runs inside. New ones and tensor subclasses work."""
     hidden = list(DISPATCH_MODES)
     try:
-        DISPATCH_MODES.replace_with([])
+        DISPATCH_MODES.replace_with([e for e in hidden if keeps_floor and isinstance(e, Floor)])
         with torch._C.DisableTorchFunction():
             yield
     finally:

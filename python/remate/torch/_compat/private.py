@@ -13,6 +13,7 @@ from remate.torch._compat import interfaces_of_this_release
 
 with interfaces_of_this_release():
     from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+    from torch.fx.experimental import _config
     from torch.optim.optimizer import (
         _default_to_fused_or_foreach,
         _global_optimizer_post_hooks,
@@ -61,10 +62,31 @@ def swap_data(storage: Any, other: torch.UntypedStorage) -> None:
     storage._swap_data_ptr_(other)
 
 
-def storage_over(host: torch.Tensor, device: torch.device) -> torch.UntypedStorage:
-    """One on a GPU that addresses the host's memory, and does not own it."""
-    made: Any = torch._C._construct_storage_from_data_pointer(host.data_ptr(), device, host.nbytes)
+def storage_at(address: int, size: int, device: torch.device) -> torch.UntypedStorage:
+    """It does not own that memory."""
+    made: Any = torch._C._construct_storage_from_data_pointer(address, device, size)
     return made  # type: ignore[no-any-return]
+
+
+def as_subclass(kind: Any, tensor: torch.Tensor) -> torch.Tensor:
+    """Without calling its constructor."""
+    return torch.Tensor._make_subclass(kind, tensor)  # type: ignore[no-any-return]
+
+
+def rebuilt(tensor: Any, change: Callable[[Any], Any]) -> torch.Tensor:
+    """A tensor subclass that names its inner tensors, with each of them changed."""
+    names, context = tensor.__tensor_flatten__()
+    inner = {name: change(getattr(tensor, name)) for name in names}
+    return tensor.__tensor_unflatten__(inner, context, tensor.shape, tensor.stride())  # type: ignore[no-any-return]
+
+
+def selecting_everything() -> contextlib.AbstractContextManager[Any]:
+    """On the meta device, a mask is then taken to be true throughout."""
+    return _config.patch(meta_nonzero_assume_all_nonzero=True)  # type: ignore[attr-defined,no-any-return]
+
+
+def has_native_bfloat16() -> bool:
+    return bool(torch.cpu._is_avx512_bf16_supported())
 
 
 def generator_id(generator: torch.Generator) -> int:
@@ -277,6 +299,15 @@ def has_gradient_hooks(tensor: torch.Tensor) -> bool:
         each for each in (tensor._backward_hooks or {}).values() if not hasattr(each, "is_remates")
     ]
     return bool(users or tensor._post_accumulate_grad_hooks)
+
+
+def has_backward_hooks(model: torch.nn.Module) -> bool:
+    """On one of its modules or parameters."""
+    tables = (
+        each._get_backward_pre_hooks() or any(each._get_backward_hooks())
+        for each in model.modules()
+    )
+    return any(tables) or any(map(has_gradient_hooks, model.parameters()))
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from remate import _core, _probing
-from remate.torch._measure import meter
+from remate.torch._measure import meter, simulation
 from remate.torch._memory import devices
 
 _SHORT_SECONDS = 2e-3
@@ -29,7 +29,7 @@ def time_again(
     device: torch.device, function: Callable[..., Any], args: Any, kwargs: Any
 ) -> tuple[Any, float, int]:
     """A first run loads the kernel, and on the CPU the meter slows it. Only a GPU's has a peak."""
-    if device.type == "cuda":
+    if device.type == "cuda" or simulation.thread.current:
         return measure(device, function, args, kwargs)
     timings: list[float] = []
     while True:
@@ -41,11 +41,13 @@ def time_again(
         del result
 
 
-@functools.cache
 def tick(device: torch.device) -> float:
     """The seconds of the smallest op. On a GPU the host works while kernels run, so it is 0."""
-    if device.type == "cuda":
-        return 0
+    return 0 if devices.is_for_gpu(device) else _host_tick(device)
+
+
+@functools.cache
+def _host_tick(device: torch.device) -> float:
     setting = devices.kernel_setting(device)
     if not (found := _probing.recall(setting, ["tick"])):
         operands = [torch.empty(0, device=device)] * 2

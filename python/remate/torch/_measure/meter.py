@@ -25,6 +25,8 @@ from remate._errors import UnsupportedError
 from remate._measurement import Measurement
 from remate.torch._compat import profiler
 from remate.torch._measure.allocators import HostPiece, Piece, new_piece
+from remate.torch._measure.simulation import SimulatedPiece, Simulation
+from remate.torch._measure.simulation import thread as simulated
 from remate.torch._memory import devices
 
 _Result = TypeVar("_Result")
@@ -77,8 +79,8 @@ class _Scope:
 class Meter:
     """One thread's readings of one device."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, device: torch.device, simulation: Simulation | None = None) -> None:
+        self._device, self._simulation = device, simulation
         self._readings: list[Reading] = []
         self._piece: Piece | None = None
         self.is_cancelled = False
@@ -87,7 +89,7 @@ class Meter:
     def can_read_here(self) -> bool:
         """False if another profiler owns this thread's events, or if autograd does: when backward
         returns it puts back the profiler that it found."""
-        if self._device.type == "cuda" or not profiler.profiler_is_on():
+        if self._device.type == "cuda" or self._simulation or not profiler.profiler_is_on():
             return True
         piece, place = self._piece, profiler.place_in_backward()
         return isinstance(piece, HostPiece) and piece.place_in_backward == place
@@ -127,7 +129,8 @@ class Meter:
 
     def _start_piece(self) -> None:
         if self._readings:
-            self._piece = new_piece(self._device)
+            simulation = self._simulation
+            self._piece = SimulatedPiece(simulation) if simulation else new_piece(self._device)
             self._piece.start()
 
     def _open(self, reading: Reading) -> None:
@@ -148,12 +151,17 @@ class Meter:
 class _PerThread(threading.local):
     def __init__(self) -> None:
         self.meters: dict[torch.device, Meter] = {}
+        self.simulated: Meter | None = None
 
 
 _per_thread = _PerThread()
 
 
 def meter_for(device: torch.device) -> Meter:
+    if simulation := simulated.current:
+        if _per_thread.simulated is None or _per_thread.simulated._simulation is not simulation:
+            _per_thread.simulated = Meter(device, simulation)
+        return _per_thread.simulated
     device = devices.with_index(device) if device.type == "cuda" else torch.device("cpu")
     return _per_thread.meters.get(device) or _per_thread.meters.setdefault(device, Meter(device))
 
@@ -224,6 +232,10 @@ def _kernel_seconds(device: torch.device, function: Callable[[], object]) -> flo
     return max(_LAUNCH_SECONDS, start.elapsed_time(end) / 1000)
 
 
+def _clock() -> float:
+    return simulated.current.seconds if simulated.current else time.perf_counter()
+
+
 def run_alone(device: torch.device, function: Callable[[], _Result]) -> tuple[_Result, float, int]:
     """An op's result, its seconds, and its peak above the level on entry."""
     results: list[_Result] = []
@@ -231,9 +243,9 @@ def run_alone(device: torch.device, function: Callable[[], _Result]) -> tuple[_R
         if device.type == "cuda":
             seconds = _kernel_seconds(device, lambda: results.append(function()))
         else:
-            start = time.perf_counter()
+            start = _clock()
             results.append(function())
-            seconds = time.perf_counter() - start
+            seconds = _clock() - start
     return results.pop(), seconds, reading.peak_bytes
 
 

@@ -12,6 +12,7 @@ from remate import _core
 from remate._errors import UnsupportedError
 from remate.torch import _ops
 from remate.torch._compat import distributed
+from remate.torch._measure import simulation
 
 _BOOKKEEPING_BYTES = 32 * 1024  # generator states and scalars that Dynamo and the optimizer make
 _BLAS_THREADS = 2  # each thread has its own workspaces, and backward has a thread of its own
@@ -24,6 +25,15 @@ def training_device(tensors: Iterable[torch.Tensor]) -> torch.device:
         names = ", ".join(sorted(map(str, devices)))
         raise UnsupportedError(f"Remate plans for the CPU or for one CUDA device, not for {names}")
     return devices.pop() if devices else torch.device("cpu")
+
+
+def _target(device: torch.device) -> torch.device:
+    """A dry run's tensors are on the CPU, whatever it plans for."""
+    return simulation.thread.current.target if simulation.thread.current else device
+
+
+def is_for_gpu(device: torch.device) -> bool:
+    return _target(device).type == "cuda"
 
 
 def with_index(device: torch.device) -> torch.device:
@@ -69,16 +79,21 @@ def _library_bytes(device: torch.device) -> int:
 
 
 def overhead_bytes(device: torch.device) -> int:
-    return _BOOKKEEPING_BYTES + (_library_bytes(device) if device.type == "cuda" else 0)
+    return _BOOKKEEPING_BYTES + (_library_bytes(_target(device)) if is_for_gpu(device) else 0)
 
 
 def rounding(device: torch.device) -> _core.Rounding:
-    return _core.Rounding.CUDA if device.type == "cuda" else _core.Rounding.NONE
+    return _core.Rounding.CUDA if is_for_gpu(device) else _core.Rounding.NONE
 
 
 def rounding_bytes(tensors: Iterable[torch.Tensor]) -> int:
     """The most that the allocator adds to these."""
-    parts = [part for each in tensors if each.is_cuda for part in _ops.dense_parts(each) or [each]]
+    parts = [
+        part
+        for each in tensors
+        if is_for_gpu(each.device)
+        for part in _ops.dense_parts(each) or [each]
+    ]
     return sum(_core.block_bytes(each.nbytes, _core.Rounding.CUDA) - each.nbytes for each in parts)
 
 

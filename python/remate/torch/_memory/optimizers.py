@@ -124,7 +124,7 @@ class Footprint:
 
     def seconds(self, device: torch.device, tick: float) -> float:
         """An estimate, in which each call is a pass over its tensors."""
-        speed = _GPU_BYTES_A_SECOND if device.type == "cuda" else _CPU_BYTES_A_SECOND
+        speed = _GPU_BYTES_A_SECOND if devices.is_for_gpu(device) else _CPU_BYTES_A_SECOND
         return _TICKS_A_CALL * tick * self.calls + self.touched_bytes / speed
 
 

@@ -48,6 +48,7 @@ class Stepping:
         self._met: list[weakref.ref[Optimizer]] = []
         """Those that were seen to step, on any weights."""
         self._has_found = False
+        self._may_seek = True
         self._sought: set[int] = set()
         self._footprints: dict[Any, Footprint] = {}
         self.planned = Footprint()
@@ -81,6 +82,9 @@ class Stepping:
         known = [each for reference in self._known if (each := reference()) is not None]
         self._known = [*map(weakref.ref, dict.fromkeys([*known, *found]))]
 
+    def stop_seeking(self) -> None:
+        self._may_seek = False
+
     def seek(self, weights: Iterable[torch.Tensor]) -> None:
         """It searches once for each weight that learns and has no known optimizer."""
         if any(each() is None for each in self._known):  # it may have a successor
@@ -89,7 +93,7 @@ class Stepping:
         learning = (each for each in weights if isinstance(each, torch.nn.Parameter))
         wanted = {id(each) for each in learning if each.requires_grad} - self._sought
         wanted = wanted.difference(*map(_ids, self.living))
-        if not wanted:
+        if not wanted or not self._may_seek:
             return
         self._sought |= wanted
         self._add(_holders_of(wanted))

@@ -80,7 +80,9 @@ def _restored(seconds: float, peak: int, workspace: int, gradients: list[Any]) -
 class Costs:
     """Those of autograd's nodes. The core has those of the calls, which are stored with them."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_real: bool = True) -> None:
+        """Those of a dry run stay out of the cache."""
+        self._is_real = is_real
         self._observed: dict[Hashable, Cost] = {}
         """These are of other libraries' code, which may differ in the next run."""
         self._largest: dict[Hashable, tuple[int, tuple[int, ...]]] = {}
@@ -132,10 +134,12 @@ class Costs:
         return devices.kernel_setting(tape.device), ["tape", repr(step)]
 
     def load(self, tape: Tape) -> None:
-        self._found = _probing.recall(*self._entry(tape))
+        self._found = _probing.recall(*self._entry(tape)) if self._is_real else {}
         tape.engine.experience.add_costs(self._found.get("calls", []))
 
     def store(self, tape: Tape) -> None:
+        if not self._is_real:
+            return
         used, self._used = self._used, {}
         nodes = {repr(key): _stored(cost) for key, cost in used.items()}
         calls, found = tape.costs(), self._found

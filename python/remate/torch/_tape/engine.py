@@ -228,13 +228,7 @@ class TapeEngine:
         self._other_leaves = [weakref.ref(each) for each in step.leaves if id(each) not in own]
         self._costs.store(tape)
         surroundings = self._surroundings(tape, request, census, self.survey.standing(self.loop))
-        try:
-            plan = step.plan(surroundings, is_usual and not walk.guesses)
-        except BudgetError as error:
-            refusal = _advice.suggest_offload(error, step.smallest_with_offload(), tape.device)
-            if self.splitter.is_exact and self.splitter.saved_bytes:
-                refusal = _advice.suggest_inexact(refusal)
-            raise refusal from None
+        plan = self._plan_step(step, surroundings, is_usual, bool(walk.guesses))
         if walk.guesses:
             return FirstReplay(step, passes, plan, walk, self._costs)
         self.loop.planner.show(plan)
@@ -242,6 +236,17 @@ class TapeEngine:
             self.loop.planner.say_once(line)
         self._large_outputs = {}
         return Replay(tape, passes, plan, request)
+
+    def _plan_step(
+        self, step: planning.Step, surroundings: int, is_usual: bool, has_guesses: bool
+    ) -> _core.Plan:
+        try:
+            return step.plan(surroundings, is_usual and not has_guesses)
+        except BudgetError as error:
+            refusal = _advice.suggest_offload(error, step.smallest_with_offload(), step.tape.device)
+            if self.splitter.is_exact and self.splitter.saved_bytes:
+                refusal = _advice.suggest_inexact(refusal)
+            raise refusal from None
 
     def check_recorded(self, tape: Tape) -> None:
         """For a backward that was recorded and has made `.grad`, since no other may follow."""

@@ -47,10 +47,12 @@ class Step:
     def plan(self, surroundings: int, is_reusable: bool) -> _core.Plan:
         """It also prepares the backward."""
 
-        def find(graph: _core.Graph, orders: Any, is_revision: bool, budget: int | None) -> Any:
-            if budget is None:
-                return self.find_plan(graph, orders=orders, is_revision=is_revision)
-            return self.loop.planner.plan_apart(graph, budget)
+        def find(request: _core.PlanRequest) -> _core.Plan:
+            if request.wants_smallest:
+                return self.loop.planner.smallest(request.graph)
+            if request.own_budget is not None:
+                return self.loop.planner.plan_apart(request.graph, request.own_budget)
+            return self.find_plan(request.graph, orders=request.orders, revision=request.revision)
 
         unsplit_peak = self.source.unsplit_peak()
         if (offload := self.loop.offload) is not None:
@@ -72,10 +74,12 @@ class Step:
         loop, device = self.loop, self.tape.device
         if loop.offload is not None or self.tape.is_sharded:
             return None
-        found = take_inventory(loop.model, device, loop.stepping, loop.trained_weights(), 0)
+        found = take_inventory(
+            loop.model, device, loop.stepping, loop.trained_weights(), 0, is_supposed=True
+        )
         found.core.bandwidth = _core.Bandwidth(1, 1, 1, 0)  # no peak depends on it
         source, forward = self.with_movables(found.core)
-        return loop.planner.plan_apart(source.roomy_sketch(forward), 0).peak_bytes
+        return loop.planner.smallest(source.roomy_sketch(forward)).peak_bytes
 
 
 def describe(loop: Loop, walk: Walk, passes: list[Pass], costs: Costs | None) -> Step | None:

@@ -30,6 +30,8 @@ class Replay:
             owner.finish()
 
     def _follow_plan(self) -> None:
+        if (loop := self._tape.engine.loop).offload is not None:
+            loop.offload.begin_backward(loop.model, any(each.hooked for each in self._passes))
         self._tape.begin_backward()
         if stages := self._tape.hooked_stages():
             nodes = {private.number_of(node): node for node in nodes_from(self._request)}

@@ -120,6 +120,14 @@ def open_tape_of(engine: TapeEngine) -> Tape | None:
     return next((tape for tape in _tapes() if tape.engine is engine and tape.is_open), None)
 
 
+def abandon_tapes_of(engine: TapeEngine) -> None:
+    unwind()
+    for tape in _tapes():
+        if tape.engine is engine:
+            tape.abandon()
+    tidy()
+
+
 def tidy() -> None:
     """Turn the function mode off if no tape needs it."""
     if _thread.tapes and not _tapes() and native.thread.recorder is None:

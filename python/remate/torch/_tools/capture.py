@@ -8,8 +8,10 @@ import torch
 from torch.optim import Optimizer
 
 from remate import _core
+from remate._progress import showing
 from remate.torch._compat import private
 from remate.torch._measure.probe import Prober
+from remate.torch._memory import optimizers
 from remate.torch._planning import (
     build,
     tensor_names,
@@ -47,25 +49,29 @@ class _Capturer:
         raise self.DoneError
 
 
+@showing("capturing the step")
 def capture(
     model: torch.nn.Module,
     loss: Loss,
     *args: Any,
-    optimizer: Optimizer | None = None,
+    optimizer: Optimizer | str | None = None,
     probe: bool = False,
     **kwargs: Any,
 ) -> _core.Graph:
     """The graph of forward, loss and backward. The model and batch may be on the meta device.
 
-    With `optimizer` it includes the state and the update. Costs are estimated from shapes and
-    no op runs, unless `probe` asks to measure each distinct one.
+    With `optimizer`, the object or its name, it includes the state and the update. Costs are
+    estimated from shapes and no op runs, unless `probe` asks to measure each distinct one.
     """
     check_arguments(model, loss)
     if any(parameter.is_meta for parameter in model.parameters()):
         args, kwargs = private.tree_map_only(
             torch.Tensor, lambda tensor: tensor.to("meta"), (args, kwargs)
         )
-    capturer = _Capturer(model, optimizer, probe)
+    stepping = (
+        None if optimizer is None else optimizers.given_or_named(optimizer, model.parameters())
+    )
+    capturer = _Capturer(model, stepping, probe)
     intercepted = dynamo.Intercepted(capturer.run, is_exact=False, is_strict=False)
     with contextlib.suppress(capturer.DoneError):
         call_forward(intercepted, model, loss, False, args, kwargs)

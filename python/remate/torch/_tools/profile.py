@@ -11,6 +11,7 @@ from remate import _core
 from remate._batches import batch_size_of
 from remate._planner import Planner
 from remate._profiling import check_counts
+from remate._progress import showing
 from remate.torch._compat import private
 from remate.torch._measure.stopwatch import Stopwatch
 from remate.torch._memory import devices, optimizers, snapshot
@@ -44,6 +45,7 @@ def _owner(function: Any) -> torch.nn.Module:
     return owner if isinstance(owner, torch.nn.Module) else torch.nn.Module()
 
 
+@showing("profiling the step")
 def profile(
     model: Callable[..., Any],
     loss: Loss,

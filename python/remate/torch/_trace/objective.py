@@ -33,17 +33,25 @@ def _own_loss(outputs: Any) -> Any:
     return outputs if isinstance(outputs, torch.Tensor) else getattr(outputs, "loss", None)
 
 
-def forward(
-    model: torch.nn.Module, loss: Loss, with_predictions: bool, args: Any, kwargs: Any
+def outputs_and_loss(
+    model: torch.nn.Module, loss: Loss, args: Any, kwargs: Any
 ) -> tuple[Any, torch.Tensor | None]:
-    """Dynamo traces this. The loss comes back as None if it is not a single number."""
+    """The loss comes back as None if it is not a single number."""
     if loss is None:
         outputs = model(*args, **kwargs)
         value = _own_loss(outputs)
     else:
         outputs = model(*args[:-1], **kwargs)
         value = loss(outputs, args[-1])
-    if not isinstance(value, torch.Tensor) or value.numel() != 1:
+    return outputs, value if isinstance(value, torch.Tensor) and value.numel() == 1 else None
+
+
+def forward(
+    model: torch.nn.Module, loss: Loss, with_predictions: bool, args: Any, kwargs: Any
+) -> tuple[Any, torch.Tensor | None]:
+    """Dynamo traces this."""
+    outputs, value = outputs_and_loss(model, loss, args, kwargs)
+    if value is None:
         return outputs, None
     return outputs if with_predictions else None, mark_loss(value)
 
@@ -56,10 +64,13 @@ def check_arguments(model: Any, loss: Any) -> None:
     _advice.check_parameters(model)
 
 
-def call_forward(intercepted: Callable[..., Any], model: Any, loss: Loss, *rest: Any) -> Any:
-    _, args, kwargs = rest
+def check_batch(loss: Loss, args: Any, kwargs: Any) -> None:
     if loss is not None and (not args or len(args) + len(kwargs) < 2):
         raise TypeError("this step has a loss, so call it with the model's inputs and then y")
+
+
+def call_forward(intercepted: Callable[..., Any], model: Any, loss: Loss, *rest: Any) -> Any:
+    check_batch(loss, *rest[1:])
     with torch.enable_grad():
         return intercepted(forward, (model, loss, *rest), {})
 

@@ -28,14 +28,19 @@ class _OnHost(Home):
 
     def __init__(self, place: "HostMemory", storage: Storage) -> None:
         super().__init__(place)
-        self._host = place.allocate(storage.nbytes())
         self._event: torch.cuda.Event | None = None
+        self._is_in_use = False
+        self._host = place.allocate(storage.nbytes())
         self._arriving: torch.Tensor | None = None
 
     def __del__(self) -> None:
-        """A block that a copy still uses must not be given to the next op."""
-        if getattr(self, "_event", None) is not None:
-            self._wait()
+        """Neither memory may be reused while a copy or a queued kernel still reads it."""
+        self._wait()
+        if self._is_in_use:
+            torch.cuda.current_stream(self.place.device).synchronize()
+
+    def may_overlap(self, storage: Storage) -> bool:
+        return self.place.overlaps_weights
 
     def is_away(self, storage: Storage) -> bool:
         return storage.data_ptr() == self._host.data_ptr()
@@ -53,9 +58,12 @@ class _OnHost(Home):
     def finish_store(self, storage: Storage) -> None:
         self.begin_store(storage)
         self._wait()
-        self._arriving = None
+        self._arriving, self._is_in_use = None, True
         if not self.is_away(storage):
-            private.swap_data(storage, private.storage_over(self._host, self.place.device))
+            private.swap_data(
+                storage,
+                private.storage_at(self._host.data_ptr(), len(self._host), self.place.device),
+            )
 
     def begin_load(self, storage: Storage, for_writing: bool) -> None:
         if self.is_away(storage) and self._arriving is None:
@@ -69,12 +77,11 @@ class _OnHost(Home):
         block, self._arriving = self._arriving, None
         if block is not None:
             private.swap_data(storage, block.untyped_storage())
+            self._is_in_use = False
 
     def restore(self, storage: Storage, users: int) -> bool:
         self.finish_load(storage)
-        torch.cuda.current_stream(
-            self.place.device
-        ).synchronize()  # kernels may still read its home
+        self._is_in_use = True  # by the kernels that were queued before
         return True
 
 
@@ -89,6 +96,7 @@ class HostMemory(Place):
 
     def __init__(self, device: torch.device, file: _core.OffloadFile | None) -> None:
         super().__init__(device, file)
+        self.overlaps_weights = True
         self.loads, self.stores = torch.cuda.Stream(device), torch.cuda.Stream(device)
         if file is not None and (torch.version.hip or not _reads_pageable_memory(device)):
             raise UnsupportedError(

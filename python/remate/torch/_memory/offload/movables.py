@@ -56,11 +56,15 @@ def storages_of(tensors: Iterable[torch.Tensor]) -> list[Storage]:
 
 
 def _living(reference: weakref.ref[Storage], users: int) -> Stored:
-    return [] if (storage := reference()) is None else [(storage, users)]
+    """The user may have shared it since it was listed."""
+    storage = reference()
+    return [(storage, users)] if storage is not None and _is_free_to_move(storage, users) else []
 
 
 def _is_free_to_move(storage: Storage, users: int) -> bool:
     """NumPy marks a storage that it has a pointer to, and so does a mapped checkpoint."""
+    if storage.device.type == "cpu" and storage.is_shared():
+        return False
     return bool(home_of(storage)) or storage.resizable() or not has_other_users(storage, users)
 
 
@@ -97,7 +101,7 @@ class _Lister:
         self._residents: dict[int, tuple[int, int]] = {}
         """Each weight's position and size, by the id of its storage."""
 
-    def add_weights(self, model: torch.nn.Module) -> None:
+    def add_weights(self, model: torch.nn.Module, is_supposed: bool) -> None:
         parts: dict[Storage, tuple[str, list[torch.Tensor]]] = {}
         for name, weight in model.named_parameters():
             for part in () if torch.nn.parameter.is_lazy(weight) else _ops.dense_parts(weight):
@@ -106,8 +110,7 @@ class _Lister:
             size, is_here = storage.nbytes(), storage.device == self._device
             if not is_here or size < _core.LEAST_MOVED_BYTES or distinct_bytes(users) < size:
                 continue
-            is_shared = self._device.type == "cpu" and storage.is_shared()
-            if is_shared or not _is_free_to_move(storage, len(users)):
+            if not is_supposed and not _is_free_to_move(storage, len(users)):
                 self.found.aliased.append(name)
                 continue
             self._residents[id(storage)] = (
@@ -165,10 +168,15 @@ def take_inventory(
     stepping: Stepping,
     trained: Sequence[torch.Tensor],
     tick: float,
+    *,
+    is_supposed: bool = False,
 ) -> Inventory:
-    """With nothing `trained`, it has the weights alone."""
+    """With nothing `trained`, it has the weights alone.
+
+    One that is only supposed is taken during a step, whose views of a weight do not count.
+    """
     lister = _Lister(device, tick)
-    lister.add_weights(model)
+    lister.add_weights(model, is_supposed)
     for optimizer, weights in stepping.shares(trained) if trained else ():
         lister.add_optimizer(optimizer, weights, stepping)
     return lister.found

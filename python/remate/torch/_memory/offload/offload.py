@@ -21,7 +21,7 @@ from remate.torch._memory.offload import update
 from remate.torch._memory.offload.cuda import HostMemory
 from remate.torch._memory.offload.movables import Inventory, storages_of, take_inventory
 from remate.torch._memory.offload.paging import MappedFile
-from remate.torch._memory.offload.place import Mover, Place, Storage, home_of
+from remate.torch._memory.offload.place import Kind, Mover, Place, Storage, home_of
 from remate.torch._memory.optimizers import Footprint
 from remate.torch._memory.stepping import Stepping
 
@@ -62,7 +62,7 @@ class _Places:
         """For an activation. The core asks only about those of the device that trains."""
         assert self.current is not None
         stored = [(storage, 0)] if storage.device == self.current.device else []
-        return Mover(self.current, lambda: stored)
+        return Mover(self.current, lambda: stored, Kind.ACTIVATION)
 
 
 def _open(where: object) -> _core.OffloadFile | None:
@@ -123,7 +123,7 @@ class Offload:
         is_same = len(storages) == len(self._storages) and all(
             known() is each for known, each in zip(self._storages, storages, strict=True)
         )
-        if key != self._key or not is_same:
+        if key != self._key or not is_same or not all(each() for each in self.inventory.weights):
             _refuse_shards(loop.model)
             found = take_inventory(loop.model, device, loop.stepping, trained, tick(device))
             found.core.bandwidth = self._bandwidth(loop, device)
@@ -143,8 +143,8 @@ class Offload:
             loop.planner.say_once(
                 f"the weight '{name}' is not offloaded, since other code shares its memory."
             )
-        movers = [Mover(place, each) for each in found.weights]
-        movers += [Mover(place, each, is_written=True) for each in found.states]
+        movers = [Mover(place, each, Kind.WEIGHT) for each in found.weights]
+        movers += [Mover(place, each, Kind.STATE) for each in found.states]
         storages = [storage for each in movers for storage, _ in each.stored()]
         sizes = [
             e.nbytes() for e in storages if not (home := home_of(e)) or home.place is not place
@@ -198,6 +198,14 @@ class Offload:
                 args, kwargs, self.offloader, lambda: prepare().chunks.get(id(optimizer))
             )
         return update.whole(args, kwargs, load) if id(optimizer) in self.inventory.whole else None
+
+    def begin_backward(self, model: torch.nn.Module, has_tensor_hooks: bool) -> None:
+        """A hook may write to any weight, which a GPU's copy that is under way would lose."""
+        if isinstance(place := self._places.current, HostMemory):
+            has_hooks = has_tensor_hooks or private.has_backward_hooks(model)
+            place.overlaps_weights = not has_hooks
+            if has_hooks:
+                self.offloader.settle()
 
     def use(self, module: torch.nn.Module) -> None:
         """For a call that is not on the tape, such as evaluation's."""

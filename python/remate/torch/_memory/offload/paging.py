@@ -22,6 +22,13 @@ class _Mapped(Home):
     def is_away(self, storage: Storage) -> bool:
         return self._is_mapped(storage) and not self._extent.is_in
 
+    def is_in_heap(self, storage: Storage) -> bool:
+        return not self._is_mapped(storage)
+
+    def may_overlap(self, storage: Storage) -> bool:
+        """Only its first store makes a copy, which would miss a write."""
+        return self._is_mapped(storage)
+
     def begin_store(self, storage: Storage) -> None:
         if self._is_mapped(storage):
             self._extent.begin_release()
@@ -37,7 +44,6 @@ class _Mapped(Home):
         if not storage.resizable():  # its pages may be a mapped checkpoint's, which outlive it
             _core.page_out(storage.data_ptr(), storage.nbytes())
         private.swap_data(storage, bytes_in(self._extent, storage.nbytes()).untyped_storage())
-        _core.watch_heap(storage.nbytes())
 
     def begin_load(self, storage: Storage, for_writing: bool) -> None:
         if self.is_away(storage):

@@ -1,6 +1,7 @@
 """What the places that a storage can go to have in common."""
 
 import ctypes
+import enum
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -15,6 +16,12 @@ Stored = Iterable[tuple[Storage, int]]
 """Storages, each with the number of tensors that are known to use it."""
 
 
+class Kind(enum.Enum):
+    WEIGHT = enum.auto()
+    STATE = enum.auto()
+    ACTIVATION = enum.auto()
+
+
 class Home(ABC):
     """One storage's room in a place. Each call may be made twice, and a finish with no begin."""
 
@@ -23,6 +30,13 @@ class Home(ABC):
 
     @abstractmethod
     def is_away(self, storage: Storage) -> bool: ...
+
+    def is_in_heap(self, storage: Storage) -> bool:
+        return False
+
+    @abstractmethod
+    def may_overlap(self, storage: Storage) -> bool:
+        """Whether a transfer of this weight may be under way while the user's hooks run."""
 
     @abstractmethod
     def begin_store(self, storage: Storage) -> None: ...
@@ -73,10 +87,13 @@ def bytes_in(extent: _core.Extent, size: int) -> torch.Tensor:
 class Mover:
     """The core's hold on the storages that move together."""
 
-    def __init__(
-        self, place: Place, stored: Callable[[], Stored], *, is_written: bool = False
-    ) -> None:
-        self._place, self.stored, self._is_written = place, stored, is_written
+    def __init__(self, place: Place, stored: Callable[[], Stored], kind: Kind) -> None:
+        self._place, self.stored, self._kind = place, stored, kind
+
+    def _overlapping(self) -> list[tuple[Home, Storage]]:
+        """The others move at their finish."""
+        is_ours = self._kind is not Kind.WEIGHT
+        return [(home, each) for home, each in self._homes() if is_ours or home.may_overlap(each)]
 
     def _homes(self) -> list[tuple[Home, Storage]]:
         return [(home, each) for each, _ in self.stored() if (home := home_of(each))]
@@ -92,17 +109,20 @@ class Mover:
 
     def begin_store(self) -> None:
         self._make_homes()
-        for home, storage in self._homes():
+        for home, storage in self._overlapping():
             home.begin_store(storage)
 
     def finish_store(self) -> None:
         self._make_homes()
         for home, storage in self._homes():
+            was_in_heap = home.is_in_heap(storage)
             home.finish_store(storage)
+            if was_in_heap:
+                _core.note_moved_out(storage.nbytes(), self._kind is not Kind.ACTIVATION)
 
     def begin_load(self) -> None:
-        for home, storage in self._homes():
-            home.begin_load(storage, self._is_written)
+        for home, storage in self._overlapping():
+            home.begin_load(storage, self._kind is Kind.STATE)
 
     def finish_load(self) -> None:
         for home, storage in self._homes():

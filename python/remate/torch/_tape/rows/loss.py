@@ -24,7 +24,7 @@ _READS_RESULT: dict[str, Any] = {
     "TanhBackward0": aten.tanh_backward,
 }
 _OPTIONS = ["weight", "size_average", "ignore_index", "reduce", "reduction", "label_smoothing"]
-_TILES_IN_A_LOSS = 3  # a cast, the log-probabilities and another cast
+_CASTS_IN_A_LOSS = 2  # one before the log-probabilities, and one after
 
 
 @dataclass(frozen=True)
@@ -188,7 +188,8 @@ def exact_losses(
     with modes.suspended(), modes.without_saved_hooks():
         nodes = tiling.nodes(logits[:0], target[:0], None if kept is None else kept[:0])
     dtypes = [private.input_shapes(node)[0][1] for node in nodes[:-1]]
-    recorder.allow((len(tiling.steps) + _TILES_IN_A_LOSS) * tiling.tile_bytes + 2 * target.nbytes)
+    casts = _CASTS_IN_A_LOSS if tiling.loss.autocast or logits.itemsize < 4 else 0
+    recorder.allow((len(tiling.steps) + 1 + casts) * tiling.tile_bytes + 2 * target.nbytes)
     losses = apart.call(tiling.losses, (logits, target, kept), None)
     places = [deferred.hollow(logits.shape, dtype, logits.device) for dtype in dtypes]
     recorder.take_results([losses, *places])

@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from remate import _core
 from remate.torch._compat import modes, private
+from remate.torch._memory import devices
 from remate.torch._tape.rows import deferred, expression, loss, rules
 from remate.torch._tape.rows.deferred import Deferred, Family
 from remate.torch._tape.rows.expression import Call, Kind, Rows, Weight
@@ -58,6 +59,8 @@ class Splitter:
         self._read: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._source: tuple[weakref.ref[torch.Tensor], int, weakref.ref[Rows]] | None = None
         self._readable: weakref.WeakSet[Family] = weakref.WeakSet()
+        self.is_splitting = False
+        """It has begun a chain or tiled a loss."""
         self.keeps_outputs = False
         self._is_stopped = False
         """The user's code does something with a chain's tensors that only whole ones allow."""
@@ -133,7 +136,7 @@ class Splitter:
             and self.rule.splits_loss(_wide_bytes(layout), recorder.tape.made_bytes)
         ):
             return None
-        recorder.tape.engine.must_record = True
+        recorder.tape.engine.must_record = self.is_splitting = True
         family, given = Family(self, is_whole), args[rules.PRODUCTS[function][0]]
         self._families.add(family)
         source = self._copy_of(given.detach() if is_whole else given)
@@ -206,12 +209,14 @@ class Splitter:
     ) -> loss.Tiling:
         count, width = rules.row_count(logits), logits.size(-1)
         row_bytes = width * max([4, logits.itemsize, *(each.layout.itemsize for each in steps)])
-        rows = _core.rows_in_a_loss_tile(count, row_bytes, request.target.is_cuda)
+        rows = _core.rows_in_a_loss_tile(
+            count, row_bytes, devices.is_for_gpu(request.target.device)
+        )
         calls = tuple(each.call for each in steps if each.call)
         return loss.Tiling(calls, request.call, rows, rows * row_bytes)
 
     def _note_loss(self, recorder: _core.Recorder, logits: torch.Tensor, held_bytes: int) -> None:
-        recorder.tape.engine.must_record = True
+        recorder.tape.engine.must_record = self.is_splitting = True
         self.saved_bytes = max(self.saved_bytes, 3 * logits.nbytes - held_bytes)
 
     def _end_at_tensor(self, recorder: _core.Recorder, request: loss.Request) -> Any:
@@ -235,7 +240,7 @@ class Splitter:
             return request.reduce(loss.inexact_losses(request, count), last.cut)
         root, *steps = expression.behind([last], lambda each: each.is_attached)
         living, tiling = family.living(), self._tiling(request, root.layout, steps)
-        rounds_alike = request.target.is_cuda or _core.fills_vectors(
+        rounds_alike = devices.is_for_gpu(request.target.device) or _core.fills_vectors(
             root.layout.numel(), tiling.rows * root.layout.size(-1), torch.get_num_threads()
         )
         has_tanh = any(each.function in rules.TANH for each in tiling.steps)
