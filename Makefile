@@ -95,6 +95,7 @@ bench: everything .venv/.extra-bench
 		$(BIN)/python benchmarks/long_contexts.py; second=$$?; \
 		$(BIN)/python benchmarks/process_memory.py; third=$$?; \
 		$(BIN)/python benchmarks/offload.py || third=1; \
+		$(BIN)/python benchmarks/keras_speed.py || third=1; \
 		$(BIN)/python benchmarks/peers.py torch $(ARGS); fourth=$$?; \
 		$(BIN)/python benchmarks/peers.py tensorflow $(ARGS) && exit $$((first | second | third | fourth))
 

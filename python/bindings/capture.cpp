@@ -3,6 +3,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include "aten/rules.hpp"
@@ -10,6 +11,7 @@
 #include "capture/builder.hpp"
 #include "schedule/lower.hpp"
 #include "schedule/simulate.hpp"
+#include "schedule/windows.hpp"
 
 namespace remate::python {
 namespace {
@@ -101,6 +103,21 @@ void bind_capture(nb::module_& module) {
         return simulate(plan.its_graph(), plan.steps, plan.offloading).memory;
       },
       "plan"_a);
+  module.def(
+      "window_starts",
+      [](const BoundPlan& plan) { return window_starts(plan.its_graph(), plan.steps); }, "plan"_a);
+  module.def(
+      "op_costs",
+      [](const Graph& graph) {
+        std::vector<std::tuple<std::string, double, Bytes>> costs;
+        for (const Op& op : graph.ops) {
+          Bytes made = 0;
+          for (const TensorId output : op.outputs) made += graph.tensors[output].bytes;
+          costs.emplace_back(op.name, op.cost, made);
+        }
+        return costs;
+      },
+      "graph"_a, "Each op's name, cost and bytes of output.");
   module.def("aten_fillers", &aten_fillers);
   nb::class_<AtenRule>(module, "AtenRule")
       .def_ro("hides_statistics", &AtenRule::hides_statistics)

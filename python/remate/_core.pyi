@@ -325,6 +325,11 @@ def follow(graph: Graph, plan: Plan) -> Plan:
 
 def memory_by_step(plan: Plan) -> list[int]: ...
 
+def window_starts(plan: Plan) -> list[int]: ...
+
+def op_costs(graph: Graph) -> list[tuple[str, float, int]]:
+    """Each op's name, cost and bytes of output."""
+
 def aten_fillers() -> dict[str, int | None]: ...
 
 class AtenRule:

@@ -94,13 +94,16 @@ class Planner:
     def known_budget(self, usable_bytes: Callable[[], int]) -> int:
         return self._planner.known_bytes(usable_bytes)
 
+    def within(self, graph: _core.Graph, budget: int) -> _core.Plan | None:
+        """A plan in that many bytes, if there is one. The user's budget stays as it is."""
+        with contextlib.suppress(BudgetError):
+            return _core.StepPlanner(budget).plan(graph, int, self._time_limit, self._seed)
+        return None
+
     def plan_apart(self, graph: _core.Graph, budget: int) -> _core.Plan:
         """Within that budget if it can be, and else the smallest. The user's stays as it is."""
-        options = int, self._time_limit, self._seed
-        if budget:
-            with contextlib.suppress(BudgetError):
-                return _core.StepPlanner(budget).plan(graph, *options)
-        return _core.StepPlanner("min").plan(graph, *options)
+        plan = self.within(graph, budget) if budget else None
+        return plan or _core.StepPlanner("min").plan(graph, int, self._time_limit, self._seed)
 
     def show(self, plan: _core.Plan) -> _core.Plan:
         is_news = plan.plain_peak_bytes > _NOTABLY_LARGER * self._largest_shown

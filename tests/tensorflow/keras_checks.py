@@ -22,7 +22,11 @@ def grappler_off():
 
 
 def size_of(tensors):
-    return sum(tensor.numpy().nbytes for tensor in tf.nest.flatten(tensors))
+    parts = [
+        tf.nest.flatten(each, isinstance(each, tf.SparseTensor))
+        for each in tf.nest.flatten(tensors)
+    ]
+    return sum(tensor.numpy().nbytes for tensor in tf.nest.flatten(parts))
 
 
 def was_recomputed(plan):

@@ -12,14 +12,15 @@ from keras_models import Noisy, floats
 from remate.tensorflow import compile_step, function, gradients, limit_memory, profile
 
 X = tf.constant(np.abs(floats(4, 4)) + 2)
+TOTAL = tf.Variable(X)
 
 
 def compiled_inside(x, follows):
-    return tf.function(tf.sin, jit_compile=not follows)(x)
+    return tf.function(lambda x: TOTAL.assign(x) + 1, jit_compile=not follows)(x)
 
 
 def counting(x, follows):
-    numbers = tf.range(tf.cast(x[0, 0] > 0, tf.int32) + 2)
+    numbers = tf.range(tf.cast(TOTAL[0, 0] > 0, tf.int32) + 2)
     return tf.ensure_shape(numbers, [3]) if follows else numbers
 
 
@@ -129,13 +130,10 @@ def test_an_option_of_compile(option):
     assert limit.plan is not None
 
 
-def test_the_batch_and_the_loss_of_a_step():
+def test_the_loss_of_a_step():
     model = small_model()
     step = compile_step(model, keras.losses.mean_squared_error, "sgd", "1MiB", verbose=0)
-    sparse = tf.sparse.from_dense(X)
-    with pytest.raises(remate.UnsupportedError, match="make the batch dense"):
-        step(sparse, X)
-    first = step(tf.sparse.to_dense(sparse), X)
+    first = step(X, X)
     with pytest.raises(TypeError, match=r"needs a keras\.losses\.Loss object"):
         step(X, X, tf.ones(4))
     step = compile_step(model, keras.losses.MeanSquaredError(), "sgd", "1MiB", verbose=0)

@@ -1,4 +1,4 @@
-"""Loops and branches, which are planned as single ops."""
+"""Loops and branches, which are planned as single ops or in segments."""
 
 import keras
 import numpy as np
@@ -8,7 +8,7 @@ from keras import layers
 
 import remate
 import remate.tensorflow
-from keras_checks import Trainee
+from keras_checks import Trainee, grappler_off, handwritten
 from keras_models import CLASSES, floats, integers, perceptron, tower
 
 pytestmark = pytest.mark.kernels
@@ -35,6 +35,37 @@ def test_recurrent_layer(make_layer, masked):
     step = trainee.compile("80%")
     peak = max(trainee.assert_promises(step, trainee.train_plainly()))
     assert step.plan.peak_bytes < 1.5 * peak
+
+
+@pytest.mark.parametrize("sequences", [False, True])
+def test_a_long_recurrence_is_replayed_in_segments(sequences):
+    keras.utils.set_random_seed(0)
+    steps = keras.Input((1200, 8))
+    x = layers.GRU(96, return_sequences=sequences)(steps)
+    model = keras.Model(steps, layers.Dense(CLASSES)(keras.ops.max(x, 1) if sequences else x))
+    trainee = Trainee(model, floats(16, 1200, 8), integers(16))
+    expected = trainee.train_plainly()
+    with grappler_off():
+        plain = tf.function(handwritten(trainee))
+        plain(trainee.x, trainee.y)
+        plain_peak = trainee.peak_of(plain)[0]
+    trainee.assert_promises(trainee.compile(int(0.44 * plain_peak)), expected)
+
+
+def test_segments_of_a_loop_that_ends_early():
+    def settle(x):
+        def goes_on(i, h):
+            return tf.cast(i, tf.float32) < 7 + 0 * tf.reduce_mean(h)
+
+        def body(i, h):
+            return i + 1, tf.sin(h) * 0.9 + x
+
+        return tf.while_loop(goes_on, body, (0, x), maximum_iterations=16)[1]
+
+    trainee = Trainee(*perceptron(layers.Lambda(settle, output_shape=(64,))))
+    step = trainee.compile("min")
+    trainee.assert_promises(step, trainee.train_plainly())
+    assert step.plan.peak_bytes < 0.6 * step.plan.plain_peak_bytes
 
 
 def branch(x):

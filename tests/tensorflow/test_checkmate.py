@@ -1,6 +1,7 @@
 """Checkmate's own calls, written as its users write them."""
 
 import functools
+import importlib
 import json
 from pathlib import Path
 
@@ -52,6 +53,7 @@ SOLVERS = {
     "last_node": checkmate.solve_checkpoint_last_node,
     "ilp": lambda g: checkmate.solve_ilp_gurobi(g, 9e6, approx=False, eps_noise=0, time_limit=2),
     "lp": lambda g: checkmate.solve_approx_lp_deterministic_05_threshold(g, 9e6),
+    "cvxpy": lambda g: checkmate.solve_checkmate_cvxpy(g, 9e6, (0.3, 0.5), verbose=False),
 }
 
 
@@ -82,8 +84,6 @@ def test_another_batch_size_is_solved_again():
 
 def test_faults_are_named(tmp_path):
     _, concrete, g = traced_tower()
-    with pytest.raises(ValueError, match="batch_size="):
-        checkmate.dfgraph_from_tf_function(concrete)
     refused = checkmate.solve_ilp_gurobi(g, 2000)
     assert (refused.feasible, refused.schedule) == (False, None)
     with pytest.raises(ValueError, match="feasible"):
@@ -97,6 +97,65 @@ def test_faults_are_named(tmp_path):
         checkmate.get_keras_model("Resnet50")
     with pytest.raises(ValueError, match="p2xlarge"):
         checkmate.platform_memory("p2.xlarge")
+
+
+def test_checkmates_import_paths_and_graph_fields():
+    for module, name in [
+        ("tf2", "compile"),
+        ("tf2", "get_keras_model"),
+        ("tf2.wrapper", "compile_tf2"),
+        ("tf2.extraction", "dfgraph_from_tf_function"),
+        ("tf2.execution", "edit_graph"),
+        ("tf2.util.load_keras_model", "get_keras_model"),
+        ("core.dfgraph", "DFGraph"),
+        ("core.schedule", "ScheduledResult"),
+        ("core.solvers.strategy_chen", "solve_chen_sqrtn"),
+        ("core.solvers.strategy_chen", "solve_chen_greedy"),
+        ("core.solvers.strategy_checkpoint_all", "solve_checkpoint_all"),
+        ("core.solvers.strategy_checkpoint_last", "solve_checkpoint_last_node"),
+        ("core.solvers.strategy_griewank", "solve_griewank"),
+        ("core.solvers.strategy_optimal_ilp", "solve_ilp_gurobi"),
+        ("core.solvers.gurobi_solver", "solve_ilp_gurobi"),
+        ("core.solvers.strategy_approx_lp", "solve_approx_lp_deterministic_05_threshold"),
+        ("core.solvers.cvxpy_solver", "solve_checkmate_cvxpy"),
+    ]:
+        found = getattr(importlib.import_module(f"remate.checkmate.{module}"), name)
+        assert found is getattr(checkmate, "compile_tf2" if name == "compile" else name)
+    g = traced_tower()[2]
+    plain = checkmate.solve_checkpoint_all(g)
+    assert [each.id for each in plain.schedule] == g.v
+    assert sum(g.cost_cpu.values()) == pytest.approx(plain.schedule_aux_data.cpu)
+    assert {g.cost_ram[op] for op in g.v if g.node_names[op].endswith("/Tanh")} == {4096 * 64 * 4}
+
+
+@pytest.mark.parametrize("name", ["sqrtn", "lp"])
+def test_a_batch_of_unknown_size_in_a_traced_session(name):
+    v1 = tf.compat.v1
+    x, y = X.numpy(), Y.numpy()
+    with tf.Graph().as_default(), v1.Session() as session:
+        layers = [keras.layers.Dense(64, "tanh", use_bias=False) for _ in range(16)]
+        concrete = trace(keras.Sequential([keras.Input((16,)), *layers]), None)
+        g = checkmate.dfgraph_from_tf_function(concrete, *([4096] if name == "lp" else []))
+        edited = checkmate.edit_graph(concrete, g.op_dict, SOLVERS[name](g).schedule)
+        batch = v1.placeholder(tf.float32, (None, 16)), v1.placeholder(tf.int32, (None,))
+        ours, plain = edited(*batch), concrete(*batch)
+        session.run(v1.global_variables_initializer())
+
+        def run(fetches, x, y):
+            metadata = v1.RunMetadata()
+            options = v1.RunOptions(trace_level=v1.RunOptions.FULL_TRACE)
+            results = session.run(fetches, dict(zip(batch, (x, y), strict=True)), options, metadata)
+            return tf.nest.flatten(results), remate.tensorflow.peak_memory(metadata)["/cpu:0"]
+
+        for size in (4096, 1000):
+            (results, peak), (expected, plain_peak) = (
+                run(each, x[:size], y[:size]) for each in (ours, plain)
+            )
+            assert all(map(np.allclose, results, expected))
+            assert peak < 0.85 * plain_peak
+        if name == "lp":
+            with pytest.raises(tf.errors.InvalidArgumentError, match="up to 4096"):
+                run(ours, np.tile(x, (2, 1)), np.tile(y, 2))
 
 
 def test_plot_models_and_platforms(tmp_path):

@@ -14,7 +14,7 @@ import remate
 from keras_checks import CROSS_ENTROPY, assert_fits_alike, twins
 from keras_models import CLASSES, floats, integers, perceptron, tower
 from remate.tensorflow import limit_memory
-from remate.tensorflow._private import uses_onednn
+from remate.tensorflow._compat.private import uses_onednn
 
 
 def batches_of(x, y, size):

@@ -90,10 +90,11 @@ def test_iterators_tables_ragged_tensors_and_callbacks_work():
 
 
 def test_what_cannot_be_planned_is_named():
-    compiled = tf.function(tf.sin, jit_compile=True)
+    total = tf.Variable(tf.zeros(4))
+    compiled = tf.function(lambda x: total.assign_add(x), jit_compile=True)
     with pytest.raises(remate.UnsupportedError, match="jit_compile"):
         function(compiled, "1GiB")(floats(4))
     with pytest.raises(remate.UnsupportedError, match=r"'counting'.*depends on data"):
-        function(lambda n: tf.range(n, name="counting"), "1GiB")(tf.constant(3))
+        function(lambda n: tf.range(n, name="counting"), "1GiB")(tf.Variable(3))
     with pytest.raises(TypeError, match="callable"):
         function("1GiB")

@@ -14,8 +14,9 @@ import remate
 import remate.tensorflow
 from keras_checks import CROSS_ENTROPY, Trainee, size_of
 from keras_models import floats, integers, perceptron
-from remate.tensorflow import _private, capture, compile_step, measure
-from remate.tensorflow._probe import Prober
+from remate.tensorflow import capture, compile_step, measure
+from remate.tensorflow._compat import private
+from remate.tensorflow._measure.probe import Prober
 
 
 @pytest.mark.kernels
@@ -105,7 +106,7 @@ def test_table_is_printed_once_and_verbose_0_is_silent(capfd):
 
 def test_roomy_budget_keeps_the_plain_order_and_the_global_settings():
     def settings():
-        allocator_is_reporting = _private._allocator_switches()[0]()
+        allocator_is_reporting = private._allocator_switches()[0]()
         options = tf.config.optimizer.get_experimental_options()
         return options, tf.config.optimizer.get_jit(), allocator_is_reporting
 

@@ -151,7 +151,7 @@ def test_bad_arguments_name_the_fault():
     model, x, y = perceptron()
     optimizer = optim.SGD(model.parameters())
     with pytest.raises(TypeError, match=r"torch\.optim object"):
-        compile_step(model, cross_entropy, "sgd", "1GiB")
+        compile_step(model, cross_entropy, 0.01, "1GiB")
     with pytest.raises(TypeError, match="then y"):
         compile_step(model, cross_entropy, optimizer, "1GiB")(x)
     with pytest.raises(ValueError, match="one element"):

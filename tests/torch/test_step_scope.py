@@ -95,6 +95,7 @@ def test_a_penalty_on_the_weights_may_have_its_own_backward():
 
 
 def test_accelerate_cannot_unwrap_a_limit():
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
     accelerator = accelerate.Accelerator(mixed_precision="bf16")
     try:
         eager, ours = (Trainee(*setup) for setup in [parts()] * 2)

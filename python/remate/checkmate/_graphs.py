@@ -3,17 +3,19 @@
 import functools
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import tensorflow as tf
 
 from remate import _core
+from remate._batches import batch_size_of
 from remate._errors import BudgetError
 from remate.checkmate._solvers import Budget, DFGraph, Schedule, ScheduledResult
-from remate.tensorflow._capture import Capturer
-from remate.tensorflow._planned import PlannedFunction, Subject, capture_call, make_planner
+from remate.tensorflow._planned import PlannedFunction
 from remate.tensorflow._step import Step
+from remate.tensorflow._subject import ChoosePlan, Subject, capture_call, make_planner
+from remate.tensorflow._trace.capture import Capturer
 from remate.tensorflow._training import make_training
 
 
@@ -23,6 +25,7 @@ class _Origin:
 
     capturer: Capturer
     outline: Any
+    batch_size: int
 
 
 def _subject(concrete: Any) -> Subject:
@@ -38,21 +41,45 @@ def _outline(concrete: Any) -> Any:
     return len(concrete.outputs), sorted(tuple(each.shape) for each in concrete.trainable_variables)
 
 
-def _with_batch(spec: Any, batch_size: int | None) -> Any:
+def _with_batch(spec: Any, batch_size: int) -> Any:
     if not isinstance(spec, tf.TensorSpec) or not spec.shape.rank or spec.shape[0] is not None:
         return spec
-    if batch_size is None:
-        raise ValueError(f"the batch size of '{spec.name}' is unknown: pass batch_size=")
     return tf.TensorSpec([batch_size, *spec.shape[1:]], spec.dtype)
 
 
 def dfgraph_from_tf_function(fn: Any, batch_size: int | None = None) -> DFGraph:
-    """The graph of a concrete function, with each op's time and workspace measured."""
+    """The graph of a concrete function, with each op's time and workspace measured.
+
+    A batch size that the function leaves open is `batch_size`, or else 1, as in Checkmate.
+    """
     subject, capturer = _subject(fn), Capturer()
-    fill = functools.partial(_with_batch, batch_size=batch_size)
-    args, kwargs = tf.nest.map_structure(fill, fn.structured_input_signature)
+    signature = fn.structured_input_signature
+    fill = functools.partial(_with_batch, batch_size=batch_size or 1)
+    args, kwargs = tf.nest.map_structure(fill, signature)
     graph = capture_call(subject, capturer, args, kwargs, probe=True)
-    return DFGraph(graph, _Origin(capturer, _outline(fn)))
+    specs = [each for each in tf.nest.flatten((args, kwargs)) if isinstance(each, tf.TensorSpec)]
+    size = batch_size or batch_size_of(spec.shape for spec in specs) or 1
+    return DFGraph(graph, _Origin(capturer, _outline(fn), size))
+
+
+def _for_batches_up_to(size: int, concrete: Any) -> Callable[..., Any]:
+    """A budget holds only up to the planned size, and a graph learns its size as it runs."""
+
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        message = (
+            f"the schedule keeps its budget for batches of up to {size}: pass a larger "
+            "batch_size= to dfgraph_from_tf_function"
+        )
+        tensors = filter(tf.is_tensor, tf.nest.flatten((args, kwargs)))
+        unsized = [each for each in tensors if each.shape.rank and each.shape[0] is None]
+        checks = [
+            tf.raw_ops.Assert(condition=tf.shape(each)[0] <= size, data=[message])
+            for each in unsized
+        ]
+        with tf.control_dependencies(checks):
+            return concrete(*args, **kwargs)
+
+    return checked
 
 
 def edit_graph(fxn: Any, op_dict: Any, schedule: Schedule | None) -> PlannedFunction:
@@ -67,6 +94,8 @@ def edit_graph(fxn: Any, op_dict: Any, schedule: Schedule | None) -> PlannedFunc
         raise ValueError(f"schedule must be that of a feasible result, not {schedule!r:.40}")
     if _outline(fxn) != op_dict.outline:
         raise ValueError(f"'{subject.name}' is not the function that op_dict was made from")
+    body = _for_batches_up_to(op_dict.batch_size, fxn) if schedule.has_budget else fxn
+    subject = replace(subject, body=body, batch_size=op_dict.batch_size)
     return PlannedFunction(subject, lambda graph, *_: schedule.plan_for(graph), op_dict.capturer)
 
 
@@ -104,6 +133,7 @@ def compile_tf2(
     planned at once, and otherwise on its first call. `kwargs` go to the scheduler, which by default
     is Remate's planner and takes `time_limit`, `seed` and `verbose`.
     """
+    choose_plan: ChoosePlan
     if scheduler is None:
         choose_plan = make_planner(
             budget, **{"verbose": 1, "time_limit": None, "seed": 0, **kwargs}
@@ -111,12 +141,13 @@ def compile_tf2(
     else:
         default = make_planner(budget, verbose=0, time_limit=None, seed=0)
 
-        def choose_plan(
+        def schedule(
             graph: _core.Graph, usable_bytes: Callable[[], int], batch_size: int | None
         ) -> _core.Plan:
-            return _scheduled(
-                scheduler, graph, default(graph, usable_bytes, batch_size).budget_bytes, kwargs
-            )
+            size = default.plan(graph, usable_bytes, batch_size).budget_bytes
+            return _scheduled(scheduler, graph, size, kwargs)
+
+        choose_plan = schedule
 
     step = Step(make_training(model, loss, optimizer), choose_plan, predictions=True)
     specs = [each for each in tf.nest.flatten((input_spec, label_spec)) if hasattr(each, "shape")]

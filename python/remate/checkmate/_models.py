@@ -15,6 +15,8 @@ _GPU_BYTES = {
     "p32xlarge_fp16": 16 * 10**9,
     "flops": 12 * 10**9,
 }
+_APPLICATIONS = dict(inspect.getmembers(keras.applications, inspect.isfunction))
+MODEL_NAMES = ["test", "linear16", *_APPLICATIONS]
 
 
 def _unknown(what: str, name: str, known: Iterable[str]) -> ValueError:
@@ -50,14 +52,13 @@ def get_keras_model(
 ) -> Any:
     """A classifier that ends in a softmax: "test", "linearN" or one of `keras.applications`."""
     shape = (224, 224, 3) if input_shape is None else tuple(input_shape)
-    applications = dict(inspect.getmembers(keras.applications, inspect.isfunction))
-    if model_name in applications:
+    if model_name in _APPLICATIONS:
         weights = "imagenet" if pretrained else None
-        return applications[model_name](input_shape=shape, classes=num_classes, weights=weights)
+        return _APPLICATIONS[model_name](input_shape=shape, classes=num_classes, weights=weights)
 
     linear = re.fullmatch(r"linear(\d+)", model_name)
     if not linear and model_name != "test":
-        raise _unknown("model", model_name, ["test", "linear16", *applications])
+        raise _unknown("model", model_name, MODEL_NAMES)
     if pretrained:
         raise ValueError(f"the model {model_name!r} has no pretrained weights")
     images = keras.Input(shape)

@@ -1,8 +1,10 @@
 """Checkmate's solver functions, and the results that they return."""
 
+import functools
+import math
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -24,6 +26,30 @@ class DFGraph:
     def size(self) -> int:
         return self.graph.op_count
 
+    @property
+    def v(self) -> list[int]:
+        """The ops, by their ids in a schedule."""
+        return list(range(self.size))
+
+    @functools.cached_property
+    def node_names(self) -> dict[int, str]:
+        return {op: name for op, (name, _, _) in enumerate(_core.op_costs(self.graph))}
+
+    @functools.cached_property
+    def cost_cpu(self) -> dict[int, float]:
+        """Each op's measured seconds."""
+        return {op: seconds for op, (_, seconds, _) in enumerate(_core.op_costs(self.graph))}
+
+    @functools.cached_property
+    def cost_ram(self) -> dict[int, int]:
+        """The bytes of each op's outputs."""
+        return {op: size for op, (_, _, size) in enumerate(_core.op_costs(self.graph))}
+
+    @property
+    def cost_ram_fixed(self) -> int:
+        """The bytes of the weights and the batch."""
+        return self.graph.resident_bytes
+
 
 class Evaluation(NamedTuple):
     id: int
@@ -33,9 +59,12 @@ class Evaluation(NamedTuple):
 class Schedule(list[Evaluation]):
     """A plan's steps, and the way to make such a plan for a batch of another size."""
 
-    def __init__(self, plan: _core.Plan, solve: Callable[[_core.Graph], _core.Plan]) -> None:
+    def __init__(
+        self, plan: _core.Plan, solve: Callable[[_core.Graph], _core.Plan], has_budget: bool
+    ) -> None:
         super().__init__(map(Evaluation, plan.steps))
         self.plan = plan
+        self.has_budget = has_budget
         self._solve = solve
 
     def plan_for(self, graph: _core.Graph) -> _core.Plan:
@@ -92,7 +121,7 @@ def _solve(
 
     start = time.perf_counter()
     try:
-        schedule, error = Schedule(solve(g.graph), solve), None
+        schedule, error = Schedule(solve(g.graph), solve, budget is not None), None
     except BudgetError as refusal:
         schedule, error = None, refusal
     return ScheduledResult(solver, budget, time.perf_counter() - start, schedule, error)
@@ -169,6 +198,21 @@ def solve_approx_lp_deterministic_05_threshold(
     """The solver `lp-rounding` at a threshold of 0.5. The arguments are `solve_ilp_gurobi`'s."""
     result = _solve(g, "lp-rounding", budget, threshold=0.5, time_limit=time_limit)
     return _announced(result, print_to_console)
+
+
+def solve_checkmate_cvxpy(
+    g: DFGraph,
+    budget: Budget,
+    rounding_thresholds: Sequence[float] = (0.5,),
+    solver_override: object = None,
+    verbose: bool = True,
+) -> ScheduledResult:
+    """The solver `lp-rounding`, at the best of these thresholds. It always runs on HiGHS."""
+    if not rounding_thresholds:
+        raise ValueError("rounding_thresholds is empty")
+    results = [_solve(g, "lp-rounding", budget, threshold=each) for each in rounding_thresholds]
+    best = min(results, key=lambda result: result.plan.cost if result.plan else math.inf)
+    return _announced(best, verbose)
 
 
 def _announced(result: ScheduledResult, aloud: bool) -> ScheduledResult:

@@ -6,9 +6,11 @@ from typing import Any
 import tensorflow as tf
 
 from remate import _core
-from remate.tensorflow import _device, _private, _rewire
-from remate.tensorflow._planned import make_planner
-from remate.tensorflow._subgraph import Subgraph
+from remate.tensorflow._compat import private
+from remate.tensorflow._memory import devices
+from remate.tensorflow._subject import make_planner
+from remate.tensorflow._trace import rewire
+from remate.tensorflow._trace.subgraph import Subgraph
 
 _RULES = ("collection", "memory", "speed")
 
@@ -62,22 +64,22 @@ def gradients(
             raise ValueError(f"checkpoints must be one of {_RULES} or a list, not {checkpoints!r}")
     elif not all(isinstance(each, tf.Tensor) for each in tf.nest.flatten(checkpoints)):
         raise TypeError("checkpoints must be a rule's name or a list of tensors")
-    choose_plan = None if budget is None else make_planner(budget, verbose, None, 0)
+    planner = None if budget is None else make_planner(budget, verbose, None, 0)
 
-    plain = _private.plain_gradients(ys, xs, grad_ys, **kwargs)
+    plain = private.plain_gradients(ys, xs, grad_ys, **kwargs)
     leaves = tf.nest.flatten(plain, expand_composites=True)
     results = [leaf for leaf in leaves if leaf is not None]
     if not results:
         return list(plain)
     targets = [tf.convert_to_tensor(y) for y in tf.nest.flatten(ys)]
-    with _private.eager_mode():
+    with private.eager_mode():
         subgraph = Subgraph(targets, results, exact=budget is not None, batch_size=batch_size)
         graph = subgraph.capture.graph
-        if choose_plan is None:
+        if planner is None:
             plan = _follow_rule(subgraph, checkpoints, targets[0].graph)
         else:
-            plan = choose_plan(graph, _device.free_bytes, None)
-    planned = iter(_rewire.follow(subgraph, plan, results))
+            plan = planner.plan(graph, devices.free_bytes, None)
+    planned = iter(rewire.follow(subgraph, plan, results))
     leaves = [None if leaf is None else next(planned) for leaf in leaves]
     return list(tf.nest.pack_sequence_as(plain, leaves, expand_composites=True))
 

@@ -13,8 +13,8 @@ from typing import Any
 import tensorflow as tf
 
 from remate._errors import UnsupportedError
-from remate.tensorflow import _private
-from remate.tensorflow._planned import is_inside_a_plan
+from remate.tensorflow._compat import private
+from remate.tensorflow._trace.tracing import is_inside_a_plan
 
 # The attribute of a layer or a variable that holds its guards. Models can share both. The guards
 # are held weakly, so a layer that outlives its model is free again.
@@ -23,15 +23,15 @@ _WEIGHT = "_remate_weight"
 
 
 def _is_taping_unplanned() -> bool:
-    return _private.is_taping() and not is_inside_a_plan()
+    return private.is_taping() and not is_inside_a_plan()
 
 
 def _refuse_if_watched(variable: Any) -> None:
     guard = next(iter(vars(variable).get(_GUARDS, ())), None)
     weight = vars(variable)[_WEIGHT]() if guard else None
     # Freezing a Keras weight does not reach its TensorFlow variable.
-    if guard and weight is not None and weight.trainable and _private.would_record(variable):
-        raise _private.past_autograph(UnsupportedError(guard.advice))
+    if guard and weight is not None and weight.trainable and private.would_record(variable):
+        raise private.past_autograph(UnsupportedError(guard.advice))
 
 
 @functools.cache
@@ -52,7 +52,7 @@ def _after_build(layer: Any) -> None:
         guard.cover(layer)
     if guards and _is_taping_unplanned():
         for weight in layer.trainable_variables:
-            for variable in _private.variables_of(weight):
+            for variable in private.variables_of(weight):
                 _refuse_if_watched(variable)
 
 
@@ -82,11 +82,11 @@ class TapeGuard:
 
     def cover(self, root: Any) -> None:
         """Guard what is new in this layer and in those inside it."""
-        layers = _private.layers_in(root)
+        layers = private.layers_in(root)
         for layer in self._add(layers):
-            _private.add_build_hook(layer, _after_build)
-        for weight in (weight for layer in layers for weight in _private.own_weights(layer)):
-            for variable in self._add(_private.variables_of(weight)):
+            private.add_build_hook(layer, _after_build)
+        for weight in (weight for layer in layers for weight in private.own_weights(layer)):
+            for variable in self._add(private.variables_of(weight)):
                 vars(variable)[_WEIGHT] = weakref.ref(weight)
                 variable.__class__ = _guarded_type(variable.__class__)
 
@@ -100,5 +100,5 @@ class TapeGuard:
                 item.__class__ = type(item).__base__
                 del vars(item)[_WEIGHT]
             else:
-                _private.remove_build_hook(item)
+                private.remove_build_hook(item)
             del vars(item)[_GUARDS]

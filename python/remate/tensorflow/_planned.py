@@ -2,115 +2,25 @@
 
 import functools
 import types
-import weakref
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable
 from typing import Any, overload
 
 import tensorflow as tf
 
 from remate import _core
-from remate._batches import batch_size_of
 from remate._errors import UnsupportedError
-from remate._planner import Planner
-from remate.tensorflow import _device, _effects, _private
-from remate.tensorflow._arguments import Template, flatten_call
-from remate.tensorflow._capture import Captured, Capturer
-from remate.tensorflow._function import Function
+from remate.tensorflow._compat import private
+from remate.tensorflow._subject import ChoosePlan, Subject, make_planner
+from remate.tensorflow._trace.arguments import Call, Template, flatten_call
+from remate.tensorflow._trace.capture import Capturer
+from remate.tensorflow._trace.tracing import Trace, is_inside_a_plan
+from remate.tensorflow._variants import Variant, Variants
 
-_BASELINE = "the same ops run once each, with XLA and Grappler off"
-_being_traced: weakref.WeakSet[Any] = weakref.WeakSet()
-
-ChoosePlan = Callable[[_core.Graph, Callable[[], int], int | None], _core.Plan]
-"""Takes a graph, a way to ask how many bytes it could use, and its batch size if that is known."""
-
-
-def make_planner(
-    budget: int | float | str,
-    verbose: int,
-    time_limit: float | None,
-    seed: int,
-    costs: _core.Profile | None = None,
-) -> ChoosePlan:
-    return Planner(
-        budget, _BASELINE, verbose=verbose, time_limit=time_limit, seed=seed, costs=costs
-    ).plan
+_OWN_PLANS_FIRST = 2  # a full batch and the last, partial one
 
 
 def is_in_replica() -> bool:
     return tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context()
-
-
-@tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
-def mark_trace() -> None:
-    """Note that the graph that is being traced is one of Remate's."""
-    _being_traced.add(tf.compat.v1.get_default_graph())
-
-
-def is_inside_a_plan() -> bool:
-    graph = tf.compat.v1.get_default_graph()
-    while graph is not None and graph not in _being_traced:
-        graph = getattr(graph, "outer_graph", None)
-    return graph is not None
-
-
-def _trace(body: Callable[..., Any], template: Template, specs: Sequence[Any] = ()) -> Any:
-    @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
-    def enter(tensors: Sequence[Any]) -> Any:
-        mark_trace()
-        return template.fill(tensors)
-
-    def planned(tensors: Sequence[Any]) -> Any:
-        args, kwargs = enter(tensors)
-        return body(*args, **kwargs)
-
-    return tf.function(planned).get_concrete_function(list(specs or template.tensor_specs))
-
-
-@dataclass(frozen=True)
-class Subject:
-    """What there is to know about a function besides its arguments."""
-
-    body: Callable[..., Any]
-    name: str
-    variables: Callable[[], Iterable[Any]] = tuple
-    """They count as resident even if the function does not use them."""
-    state: Callable[[], Hashable] = tuple
-    """When this changes, the function is traced again."""
-    reserve: Callable[[Sequence[Any]], int] = lambda tensors: 0
-    """Bytes to set aside, given the call's tensors."""
-    layers: Callable[[], Collection[str]] = tuple
-    """The names of its Keras model and layers, by which reports group its ops."""
-    reduces_retracing: bool = False
-    """Its plain form has one trace for the first shape, and one for all the others."""
-    open_specs: Callable[[], Sequence[Any]] = tuple
-    """The specs that its plain form is traced with, if they are not the call's own."""
-
-
-def capture_call(
-    subject: Subject, capturer: Capturer, args: Any, kwargs: Any, *, probe: bool
-) -> _core.Graph:
-    """The graph of one call, whose tensors may be given as specs."""
-    traced = _trace(subject.body, Template(args, kwargs))
-    variables = subject.variables()
-    return capturer.capture(
-        traced, subject.name, probe=probe, variables=variables, layers=subject.layers()
-    ).graphs[0]
-
-
-@dataclass(frozen=True)
-class _Variant:
-    """The function for one shape of arguments."""
-
-    template: Template
-    traced: Any  # owns the callbacks of py_function ops, and what the function captured
-    graph: _core.Graph
-    plan: _core.Plan
-    function: Function
-    fixed_arguments: list[Any]
-    has_late_arguments: bool
-    largest_reserve: int
-    """The most that can be set aside beside its plan."""
 
 
 class PlannedFunction:
@@ -124,8 +34,9 @@ class PlannedFunction:
         self._subject = subject
         self._choose_plan = choose_plan
         self._capturer = capturer or Capturer()
-        self._variants: dict[Hashable, _Variant] = {}
-        self._latest: _Variant | None = None
+        self._by_outline: dict[Hashable, list[Variants]] = {}
+        self._by_shapes: dict[Hashable, tuple[Variants, list[Variants]]] = {}
+        self._latest: Variant | None = None
 
     @property
     def plan(self) -> _core.Plan | None:
@@ -145,7 +56,7 @@ class PlannedFunction:
             return tf.__internal__.autograph.tf_convert(
                 self._subject.body, tf.__internal__.autograph.control_status_ctx()
             )(*args, **kwargs)
-        if _private.is_taping():
+        if private.is_taping():
             raise UnsupportedError(
                 "a planned function has no gradient: move the GradientTape inside it"
             )
@@ -154,107 +65,70 @@ class PlannedFunction:
             return tf.distribute.get_replica_context().merge_call(self._call, (args, kwargs))
         return self._call(None, args, kwargs)
 
-    def _prepare(self, strategy: Any, args: Any, kwargs: Any) -> tuple[_Variant, list[Any]]:
-        """Plan a call unless that has been done. Its tensors may be given as specs."""
-        key, tensors = flatten_call(args, kwargs)
-        variant = self._variants.get((key, strategy, self._subject.state()))
-        reserve = self._subject.reserve(tensors)
-        if variant is None or reserve > variant.largest_reserve:
-            template = Template(args, kwargs)
-            variant = self._make_variant(strategy, template, tensors, reserve, variant is not None)
-            self._variants[key, strategy, self._subject.state()] = variant  # tracing builds layers
-        self._latest = variant
-        return variant, tensors
+    def _prepare(self, strategy: Any, args: Any, kwargs: Any) -> tuple[Variant, Any, list[Any]]:
+        """Plan a call unless that has been done. Its tensors may be given as specs.
 
-    def _call(self, strategy: Any, args: Any, kwargs: Any) -> Any:
-        variant, tensors = self._prepare(strategy, args, kwargs)
-        if variant.has_late_arguments:
-            tensors += _private.late_arguments(variant.traced)
-        if tf.executing_eagerly():
-            try:
-                results = variant.function(tensors + variant.fixed_arguments)
-            except tf.errors.ResourceExhaustedError as error:
-                message = f"{error.message}\n{_core.explain_exhaustion(variant.plan)}"
-                raise type(error)(error.node_def, error.op, message) from None
-        else:
-            results = variant.function.add_call(tensors + variant.fixed_arguments)
-            for result, traced in zip(results, variant.traced.outputs, strict=True):
-                result.set_shape(traced.shape)
-        return _private.pack_results(variant.traced, results)
-
-    def _make_variant(
-        self, strategy: Any, template: Template, tensors: list[Any], reserve: int, is_again: bool
-    ) -> _Variant:
-        if not tf.compat.v1.executing_eagerly_outside_functions():
-            raise UnsupportedError("in a tf.compat.v1 graph, use remate.tensorflow.gradients")
+        Returns its variant, the concrete function behind that, and its tensors.
+        """
         subject = self._subject
+        call = flatten_call(args, kwargs, subject.batch_size)
+        found = self._by_shapes.get(self._keys(strategy, call)[1])
+        variants, siblings = found or self._find_trace(strategy, call, Template(args, kwargs))
+        self._latest = variants.get(
+            call,
+            lambda: Template(args, kwargs),
+            subject.reserve(call.tensors),
+            may_share=sum(map(len, siblings)) >= _OWN_PLANS_FIRST,
+        )
+        return self._latest, variants.trace.concrete, call.tensors
+
+    def _keys(self, strategy: Any, call: Call) -> tuple[Hashable, Hashable]:
+        is_open = not call.is_eager and any(None in each.shape for each in call.tensors)
+        outline = call.outline, is_open, strategy, self._subject.state()
+        return outline, (outline, call.shapes, call.composites)
+
+    def _find_trace(
+        self, strategy: Any, call: Call, template: Template
+    ) -> tuple[Variants, list[Variants]]:
+        """The trace that `tf.function` would use, made if need be, and all of the same outline."""
+        subject = self._subject
+        if subject.batch_size is None and not tf.compat.v1.executing_eagerly_outside_functions():
+            raise UnsupportedError("in a tf.compat.v1 graph, use remate.tensorflow.gradients")
 
         def on_each_replica(*args: Any, **kwargs: Any) -> Any:
             return strategy.run(subject.body, args, kwargs)
 
-        body = subject.body if strategy is None else on_each_replica
-        plain_specs = self._plain_specs(template.tensor_specs)
+        template = template.widened(subject.open_specs())
+        earlier = self._by_outline.get(self._keys(strategy, call)[0], [])
+        # Traces only get wider, so the first that fits is the closest.
+        found = next((each for each in earlier if each.trace.template.accepts(template)), None)
+        if found is None:
+            for each in earlier if subject.reduces_retracing else ():
+                template = template.widened(each.trace.template.specs)
+            body = subject.body if strategy is None else on_each_replica
+            with private.eager_mode():
+                trace = Trace(body, template, self._capturer.sizer)
+            found = Variants(trace, subject, self._choose_plan, self._capturer)
+            # Tracing builds layers, which changes the keys.
+            earlier = self._by_outline.setdefault(self._keys(strategy, call)[0], [])
+            earlier.append(found)
+        self._by_shapes[self._keys(strategy, call)[1]] = found, earlier
+        return found, earlier
 
-        def trace_plainly() -> Any:
-            return _trace(body, template, plain_specs).graph
-
-        borrowed = tensors if all(type(each) is _private.EagerTensor for each in tensors) else []
-        with _private.eager_mode():
-            traced = _trace(body, template)
-            captured = self._capturer.capture(
-                traced,
-                subject.name,
-                probe=True,
-                tensors=borrowed,
-                variables=subject.variables(),
-                reserve=reserve,
-                layers=subject.layers(),
-                plain_graph=None if plain_specs == template.tensor_specs else trace_plainly,
-            )
-            if is_again or (subject.reduces_retracing and len(self._variants) >= 2):
-                for node in captured.nodes:
-                    _effects.refuse_if_seeded(node, is_new_shape=not is_again)
-            batch_size = batch_size_of(spec.shape for spec in template.tensor_specs)
-            plans = self._plan(captured, batch_size)
-            function, fixed = captured.write(plans)
-        is_late = bool(traced.graph.deferred_external_captures)
-        spare = len(plans) * min(plan.budget_bytes - plan.peak_bytes for plan in plans)
-        return _Variant(
-            template,
-            traced,
-            captured.graphs[0],
-            plans[0],
-            function,
-            fixed,
-            is_late,
-            reserve + spare,
-        )
-
-    def _plain_specs(self, own: list[Any]) -> list[Any]:
-        """The shapes that the plain function would be traced with."""
-        others = [self._subject.open_specs()]
-        if self._subject.reduces_retracing:
-            earlier = [variant.template.tensor_specs for variant in self._variants.values()]
-            others += [] if earlier[:1] == [own] else earlier
-        specs = own
-        for other in others:
-            if [getattr(each, "dtype", None) for each in other] == [each.dtype for each in own]:
-                specs = [
-                    tf.TensorSpec(spec.shape.most_specific_compatible_shape(each.shape), spec.dtype)
-                    for spec, each in zip(specs, other, strict=True)
-                ]
-        return specs
-
-    def _plan(self, captured: Captured, batch_size: int | None) -> list[_core.Plan]:
-        sharers = 1 if _device.on_gpu() else len(captured.graphs)
-
-        def usable_bytes(graph: _core.Graph) -> int:
-            return _device.free_bytes() // sharers + graph.resident_bytes
-
-        return [
-            self._choose_plan(graph, functools.partial(usable_bytes, graph), batch_size)
-            for graph in captured.graphs
-        ]
+    def _call(self, strategy: Any, args: Any, kwargs: Any) -> Any:
+        variant, traced, tensors = self._prepare(strategy, args, kwargs)
+        arguments = [*tensors, *private.late_arguments(traced), *variant.fixed_arguments]
+        if tf.executing_eagerly():
+            try:
+                results = variant.function(arguments)
+            except tf.errors.ResourceExhaustedError as error:
+                message = f"{error.message}\n{_core.explain_exhaustion(variant.plan)}"
+                raise type(error)(error.node_def, error.op, message) from None
+        else:
+            results = variant.function.add_call(arguments)
+            for result, output in zip(results, traced.outputs, strict=True):
+                result.set_shape(output.shape)
+        return private.pack_results(traced, results)
 
 
 @overload

@@ -6,17 +6,10 @@ from typing import Any
 import tensorflow as tf
 
 from remate import _core
-from remate._errors import UnsupportedError
 from remate._progress import showing
-from remate.tensorflow._capture import Capturer
-from remate.tensorflow._planned import (
-    ChoosePlan,
-    PlannedFunction,
-    Subject,
-    capture_call,
-    is_in_replica,
-    make_planner,
-)
+from remate.tensorflow._planned import PlannedFunction, is_in_replica
+from remate.tensorflow._subject import ChoosePlan, Subject, capture_call, make_planner
+from remate.tensorflow._trace.capture import Capturer
 from remate.tensorflow._training import Training, make_training, run_step
 
 
@@ -35,10 +28,6 @@ def _with_arrays(item: Any) -> Any:
 def _make_batch(training: Training, args: Any, kwargs: Any) -> Any:
     if training.loss is not None and len(args) + len({"x", "y"} & set(kwargs)) < 2:
         raise TypeError("this step has a loss, so call it with both x and y")
-    for leaf in tf.nest.flatten((args, kwargs)):
-        if isinstance(leaf, tf.SparseTensor | tf.RaggedTensor):
-            kind = type(leaf).__name__
-            raise UnsupportedError(f"a {kind} has no fixed size: make the batch dense")
     return tuple(_with_arrays(argument) for argument in args), _with_arrays(kwargs)
 
 

@@ -10,7 +10,7 @@ import keras
 import tensorflow as tf
 
 from remate._errors import UnsupportedError
-from remate.tensorflow import _private
+from remate.tensorflow._compat import private
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Training:
                 self.optimizer.build(self.model.trainable_variables)
 
     def layer_names(self) -> set[str]:
-        return _private.layer_names(self.model)
+        return private.layer_names(self.model)
 
     def variables(self) -> list[Any]:
         optimizer_state = [] if self.optimizer is None else self.optimizer.variables
@@ -58,7 +58,7 @@ def make_training(model: Any, loss: Any, optimizer: Any) -> Training:
         loss = tf.nest.map_structure(
             lambda each: None if each is None else keras.losses.get(each), loss
         )
-    strategy = _private.strategy_of(model.variables)
+    strategy = private.strategy_of(model.variables)
     if optimizer is not None:
         with _scope(strategy):
             optimizer = keras.optimizers.get(optimizer)

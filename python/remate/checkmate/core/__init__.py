@@ -1,0 +1,1 @@
+"""Graphs and solvers, under the paths that Checkmate has for them."""

@@ -1,0 +1,5 @@
+"""What the solvers return."""
+
+from remate.checkmate._solvers import ScheduledResult
+
+__all__ = ["ScheduledResult"]

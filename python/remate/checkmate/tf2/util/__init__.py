@@ -1,0 +1,1 @@
+"""Helpers for Checkmate's examples."""

@@ -1,0 +1,1 @@
+"""What depends on the frameworks' private interfaces, or on the process."""

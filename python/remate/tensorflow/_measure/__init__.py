@@ -1,0 +1,1 @@
+"""Reads time and memory from running ops."""

@@ -1,0 +1,1 @@
+"""What is resident beside a step: variables, batches and the input pipeline."""

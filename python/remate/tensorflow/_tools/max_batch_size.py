@@ -1,0 +1,57 @@
+"""The largest batch within a budget."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from remate import _core
+from remate._batches import LargestBatch, find_largest
+from remate.tensorflow._memory import devices
+from remate.tensorflow._memory.snapshot import bytes_of, refuse_strategy
+from remate.tensorflow._step import _make_batch, capture
+from remate.tensorflow._trace.arguments import _spec
+from remate.tensorflow._training import make_training
+
+
+def _resized(leaf: Any, size: int) -> Any:
+    spec = _spec(leaf)
+    if spec is None or spec.shape.rank == 0:
+        return leaf
+    return tf.TensorSpec((size, *spec.shape[1:]), spec.dtype)
+
+
+def max_batch_size(
+    model: Any,
+    loss: Any,
+    *args: Any,
+    budget: int | float | str = "auto",
+    max_overhead: float | None = 0.33,
+    optimizer: Any = None,
+    probe: bool = True,
+    time_limit: float | None = 20,
+    seed: int = 0,
+    **kwargs: Any,
+) -> LargestBatch:
+    """The largest batch that `compile_step` trains within `budget`, a size or "auto".
+
+    The expected slowdown is at most `max_overhead`, unless that is None. The batch given is only
+    an example: single ops run at batches of up to 8, and the rest is extrapolated. `optimizer` is
+    by default the one that the model was compiled with, or Adam. `time_limit` is for the search.
+    With `probe=False` no op runs: costs are estimated, and workspace is left out.
+    """
+    training = make_training(model, loss, optimizer or getattr(model, "optimizer", None) or "adam")
+    refuse_strategy(training.strategy, "max_batch_size")
+    batch = _make_batch(training, args, kwargs)
+
+    def capture_at(size: int, probe: bool) -> _core.Graph:
+        listed, named = tf.nest.map_structure(lambda leaf: _resized(leaf, size), batch)
+        return capture(model, loss, *listed, optimizer=training.optimizer, probe=probe, **named)
+
+    def usable_bytes() -> int:
+        return devices.free_bytes() + bytes_of(training.variables())
+
+    specs = [spec for spec in map(_spec, tf.nest.flatten(batch)) if spec is not None]
+    shapes = [spec.shape.as_list() for spec in specs]
+    return find_largest(
+        capture_at, shapes, budget, usable_bytes, max_overhead, probe, time_limit, seed
+    )

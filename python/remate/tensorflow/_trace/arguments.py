@@ -1,0 +1,139 @@
+"""Separates a call's tensors from the rest of its arguments, as `tf.function` does."""
+
+import copy
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from remate.tensorflow._compat import private
+
+
+def _is_array(leaf: Any) -> bool:
+    is_variable = isinstance(leaf, tf.Variable) or hasattr(leaf, "assign")
+    return hasattr(leaf, "__array__") and not is_variable
+
+
+def _is_composite(leaf: Any) -> bool:
+    return isinstance(leaf, private.CompositeTensor) and not isinstance(leaf, tf.Variable)
+
+
+def _spec(leaf: Any) -> Any:
+    """The stand-in for anything that is made of tensors, and None for other objects."""
+    if isinstance(leaf, tf.TensorSpec):
+        return leaf
+    if _is_composite(leaf):
+        return tf.type_spec_from_value(leaf)
+    if not _is_array(leaf):
+        return None
+    leaf = leaf if hasattr(leaf, "dtype") else np.asarray(leaf)
+    return tf.TensorSpec(leaf.shape, leaf.dtype)
+
+
+def _identity(leaf: Any) -> Hashable:
+    is_plain = leaf is None or isinstance(leaf, int | float | str | bytes | tf.DType)
+    return (leaf.__class__.__name__, leaf) if is_plain else id(leaf)
+
+
+def _nesting(item: Any) -> Hashable:
+    """Python's own containers are walked here, because `tf.nest` is slow to rebuild them."""
+    if type(item) in (tuple, list):
+        return (type(item) is list, *map(_nesting, item))
+    if type(item) is dict:
+        return frozenset((key, _nesting(value)) for key, value in item.items())
+    return repr(tf.nest.map_structure(lambda _: 0, item)) if tf.nest.is_nested(item) else None
+
+
+def _full_shape(tensor: Any, batch_size: int | None) -> tuple[int, ...]:
+    shape = tensor.shape
+    if shape.rank and shape[0] is None:
+        shape = [batch_size] + shape[1:]  # noqa: RUF005 (a TensorShape is no list)
+    if not shape.is_fully_defined():
+        raise ValueError(f"the batch needs a full shape to be sized, not {tensor.shape}")
+    return tuple(shape)
+
+
+class Call(NamedTuple):
+    outline: Hashable
+    """Equal for calls that differ only in their tensors' shapes and elements."""
+    shapes: tuple[tuple[int, ...], ...]
+    composites: tuple[Any, ...]
+    """The specs of sparse and ragged tensors, whose shapes are not those of their parts."""
+    tensors: list[Any]
+
+    @property
+    def is_eager(self) -> bool:
+        return all(type(each) is private.EagerTensor for each in self.tensors)
+
+
+def flatten_call(args: Sequence[Any], kwargs: dict[str, Any], batch_size: int | None) -> Call:
+    """`batch_size` stands for a first dimension that is unknown."""
+    outline = [_nesting((args, kwargs))]
+    tensors, shapes, composites = [], [], []
+    for leaf in tf.nest.flatten((args, kwargs)):
+        if type(leaf) is private.EagerTensor:  # the usual case, in a tenth of the time
+            tensors.append(leaf)
+            outline.append(leaf.dtype)
+            shapes.append(private.shape_of(leaf))
+            continue
+        if _is_composite(leaf):
+            outline.append(leaf.__class__)
+            composites.append(_spec(leaf))
+            parts = tf.nest.flatten(leaf, expand_composites=True)
+        elif _is_array(leaf):
+            parts = [tf.convert_to_tensor(leaf)]
+        elif isinstance(leaf, tf.TensorSpec):
+            parts = [leaf]
+        else:
+            outline.append(_identity(leaf))
+            continue
+        tensors += parts
+        outline += [part.dtype for part in parts]
+        shapes += [_full_shape(part, batch_size) for part in parts]
+    return Call(tuple(outline), tuple(shapes), tuple(composites), tensors)
+
+
+class Template:
+    """A call without its tensors. It holds the other objects, whose ids are in its outline."""
+
+    def __init__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        leaves = tf.nest.flatten((args, kwargs))
+        self._structure = tf.nest.map_structure(lambda _: 0, (args, kwargs))
+        specs = list(map(_spec, leaves))
+        self._objects = {at: leaf for at, leaf in enumerate(leaves) if specs[at] is None}
+        self.specs = [spec for spec in specs if spec is not None]
+
+    @property
+    def tensor_specs(self) -> list[Any]:
+        return list(tf.nest.flatten(self.specs, expand_composites=True))
+
+    @property
+    def is_part(self) -> list[bool]:
+        """For each tensor, whether it is one of several that make an argument."""
+        return [
+            not isinstance(spec, tf.TensorSpec)
+            for spec in self.specs
+            for _ in tf.nest.flatten(spec, expand_composites=True)
+        ]
+
+    def accepts(self, other: "Template") -> bool:
+        return all(
+            theirs.is_subtype_of(own) for own, theirs in zip(self.specs, other.specs, strict=True)
+        )
+
+    def widened(self, specs: Sequence[Any]) -> "Template":
+        """With every dimension open in which these specs differ, if they are of the same kinds."""
+        pairs = zip(self.specs, specs, strict=False)
+        common = [own.most_specific_common_supertype([theirs]) for own, theirs in pairs]
+        wider = copy.copy(self)
+        if len(specs) == len(self.specs) and all(each is not None for each in common):
+            wider.specs = common
+        return wider
+
+    def fill(self, tensors: Sequence[Any]) -> Any:
+        """The positional and the keyword arguments, around these tensors."""
+        made = iter(tf.nest.pack_sequence_as(self.specs, tensors, expand_composites=True))
+        count = len(self._objects) + len(self.specs)
+        leaves = [self._objects[at] if at in self._objects else next(made) for at in range(count)]
+        return tf.nest.pack_sequence_as(self._structure, leaves)

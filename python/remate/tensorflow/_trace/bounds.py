@@ -1,0 +1,122 @@
+"""What it takes for one plan to serve all batches up to some size."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+
+from remate.tensorflow._trace.nodes import FlatStep, Node, Value
+
+Extent = tuple[tuple[int, ...], ...]
+"""The shapes of a call's tensors, and then the sizes that its prelude finds."""
+
+SHAPE_READERS = {"Shape", "ShapeN", "Size", "Rank"}
+_FILLERS = {"BroadcastTo", "Fill", "Range", "Tile"}  # even their small results have open sizes
+# The elements of these ops' results rise with their inputs', except at the listed positions.
+_RISING: dict[str, tuple[int, ...]] = {
+    **dict.fromkeys(["Add", "AddV2", "Mul", "Maximum", "Minimum", "Prod", "Sum", "Max", "Min"], ()),
+    **dict.fromkeys(["Pack", "Unpack", "ConcatV2", "Reshape", "ExpandDims", "Squeeze"], ()),
+    **dict.fromkeys(["Cast", "Ceil", "Floor", "Identity", "DynamicStitch", "ConcatOffset"], ()),
+    **dict.fromkeys(_FILLERS, ()),
+    **dict.fromkeys(["Sub", "FloorDiv", "RealDiv", "Div", "GatherV2", "Slice"], (1,)),
+    # Where a size comes to 1 it names another axis to sum over, which changes no tensor's size.
+    "BroadcastGradientArgs": (),
+    "Range": (0, 2),
+    "StridedSlice": (1, 3),
+}
+
+
+def covers(bound: Extent, extent: Extent) -> bool:
+    return len(bound) == len(extent) and all(
+        len(most) == len(sizes) and all(map(int.__ge__, most, sizes))
+        for most, sizes in zip(bound, extent, strict=True)
+    )
+
+
+class History:
+    """The extents that a trace has met."""
+
+    def __init__(self, first: Extent) -> None:
+        self._first = self._largest = self._smallest = first
+
+    def is_like(self, extent: Extent) -> bool:
+        return list(map(len, extent)) == list(map(len, self._first))
+
+    def add(self, extent: Extent) -> None:
+        if not self.is_like(extent):
+            self._first = self._largest = self._smallest = extent
+        pairs = list(zip(extent, self._largest, self._smallest, strict=True))
+        self._largest = tuple(tuple(map(max, sizes, most)) for sizes, most, _ in pairs)
+        self._smallest = tuple(tuple(map(min, sizes, least)) for sizes, _, least in pairs)
+
+    def bound(self, growth: float) -> Extent:
+        """The largest sizes so far, with room to grow for those that change.
+
+        A first dimension that has only shrunk is that of a last, partial batch.
+        """
+        return tuple(
+            tuple(
+                math.ceil(growth * most) if most > max(0, least if axis else first) else most
+                for axis, (first, most, least) in enumerate(zip(*sizes, strict=True))
+            )
+            for sizes in zip(self._first, self._largest, self._smallest, strict=True)
+        )
+
+
+def _is_bound(value: Value) -> bool:
+    return value.content is not None and not value.exact
+
+
+def _has_negative(value: Value) -> bool:
+    return value.content is not None and bool((value.content.numpy() < 0).any())
+
+
+def _falling_inputs(node: Node) -> list[Value]:
+    """The inputs whose growth may shrink the op's result, in its size or in its known elements."""
+    is_arithmetic = not node.bodies and any(value.content is not None for value in node.outputs)
+    is_cut = node.kind in ("Range", "StridedSlice")
+    if not (is_arithmetic or is_cut or (node.kind == "Slice" and _has_negative(node.inputs[2]))):
+        return []
+    is_product = node.kind in ("Mul", "FloorDiv", "RealDiv", "Div")
+    if node.kind not in _RISING or (is_product and any(map(_has_negative, node.inputs))):
+        return node.inputs
+    return [node.inputs[at] for at in _RISING[node.kind]]
+
+
+def sizes_only_rise(step: FlatStep, handed_on: Sequence[Value] = ()) -> bool:
+    """Whether the sizes at the bound hold for every smaller batch. `512 - length` does not."""
+    unsure: set[Value] = set()  # their content is no bound on their elements
+    for node in step.nodes:
+        if node.is_compiled and not all(value.exact for value in node.inputs):
+            return False
+        if node.kind in SHAPE_READERS:
+            continue
+        is_falling = any(map(_is_bound, _falling_inputs(node)))
+        doubted = [value for value in node.inputs if value in unsure]
+        may_set_a_size = any(
+            value.holding or (not value.exact and (value.content is None or node.kind in _FILLERS))
+            for value in node.outputs
+        )
+        is_doubtful = is_falling or any(value.dtype.is_integer for value in doubted)
+        if is_doubtful and (may_set_a_size or node.bodies):
+            return False
+        if is_falling or doubted:
+            unsure.update(filter(_is_bound, node.outputs))
+        if not all(sizes_only_rise(body, body.results) for body in node.bodies):
+            return False
+    return not any(value in unsure and value.dtype.is_integer for value in handed_on)
+
+
+def read_shapes_early(step: FlatStep) -> None:
+    """A gradient that asks for a tensor's shape would otherwise keep the whole tensor."""
+    for each in step.with_bodies():
+        made_at = {value: at for at, node in enumerate(each.nodes) for value in node.outputs}
+        early = [node for node in each.nodes if node.kind in SHAPE_READERS and not node.after]
+        early = [node for node in early if all(value.content is None for value in node.inputs)]
+        follows: dict[int, list[Node]] = defaultdict(list)
+        for node in early:
+            follows[max(made_at.get(value, -1) for value in node.inputs)].append(node)
+        moved = set(early)
+        ordered = follows[-1]
+        for at, node in enumerate(each.nodes):
+            ordered += ([] if node in moved else [node]) + follows[at]
+        each.nodes = ordered

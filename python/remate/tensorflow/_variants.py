@@ -1,0 +1,187 @@
+"""The plans of one trace: one for each of a few shapes, and one for each family of the others."""
+
+import collections
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow as tf
+
+from remate import _core
+from remate._batches import batch_size_of
+from remate._errors import BudgetError, UnsupportedError
+from remate._planner import Planner
+from remate.tensorflow._compat import private
+from remate.tensorflow._measure.probe import probed_bytes
+from remate.tensorflow._memory import devices
+from remate.tensorflow._subject import ChoosePlan, Subject
+from remate.tensorflow._trace import bounds, effects
+from remate.tensorflow._trace.arguments import Call, Template
+from remate.tensorflow._trace.bounds import Extent
+from remate.tensorflow._trace.capture import Captured, Capturer
+from remate.tensorflow._trace.function import Function
+from remate.tensorflow._trace.nodes import FlatStep, size_in_bytes
+from remate.tensorflow._trace.tracing import Trace
+
+_GROWTHS = (1.5, 1.15)  # of the sizes that change, beyond the largest so far
+_MOST_OVERHEAD_OF_GROWTH = 0.3  # or every step would pay dearly for batches that may never come
+_HELD_BATCHES = 4  # by a pipeline, whose reserve grows with the batch
+_OFTEN = 64  # steps, after which a shape is worth a plan of its own
+_MOST_OWN_PLANS = 32
+
+
+@dataclass(frozen=True)
+class Variant:
+    """The function for one extent, or for all up to it."""
+
+    extent: Extent
+    graph: _core.Graph
+    plan: _core.Plan
+    function: Function
+    fixed_arguments: list[Any]
+    largest_reserve: int
+    """The most that can be set aside beside its plan."""
+    probed_bytes: tuple[int, int]
+
+
+class Variants:
+    def __init__(
+        self, trace: Trace, subject: Subject, choose_plan: ChoosePlan, capturer: Capturer
+    ) -> None:
+        self.trace = trace
+        self._subject, self._choose_plan, self._capturer = subject, choose_plan, capturer
+        self._own: dict[Extent, Variant] = {}
+        self._families: list[Variant] = []
+        self._latest: Variant | None = None  # of those that were made
+        self._history: bounds.History | None = None
+        self._uses: collections.Counter[Extent] = collections.Counter()
+        self._too_large: list[Extent] = []  # for a family in the budget
+        self._can_share = True
+
+    def __len__(self) -> int:
+        return len(self._own) + len(self._families)
+
+    def get(
+        self, call: Call, template: Callable[[], Template], reserve: int, *, may_share: bool
+    ) -> Variant:
+        """Plan the call unless a plan serves it. With `may_share` a new plan is for a family."""
+        extent = self.trace.extent(call)
+        own = self._own.get(extent)
+        if own is not None and reserve <= own.largest_reserve:
+            return own
+        if self._history is not None:
+            self._history.add(extent)
+        for family in self._families:
+            if reserve <= family.largest_reserve and bounds.covers(family.extent, extent):
+                if self._deserves_own_plan(family, extent):
+                    with contextlib.suppress(BudgetError):
+                        return self._make_own(call, template(), reserve)
+                return family
+        if may_share and own is None and (made := self._make_family(call, extent, reserve)):
+            return made
+        return self._make_own(call, template(), reserve)
+
+    def _deserves_own_plan(self, family: Variant, extent: Extent) -> bool:
+        if self.trace.prelude or family.plan.overhead == 0 or len(self._own) >= _MOST_OWN_PLANS:
+            return False
+        self._uses[extent] += 1
+        return self._uses[extent] == _OFTEN
+
+    def _make_own(self, call: Call, template: Template, reserve: int) -> Variant:
+        with private.eager_mode():
+            extent, step = self.trace.flatten_call(call, template)
+            borrowed = call.tensors if call.is_eager else []
+            captured = self._capture(step, borrowed, reserve, is_again=extent in self._own)
+            choose = self._choose_plan
+            rule = choose.plan if isinstance(choose, Planner) else choose
+            sharers = 1 if devices.on_gpu() else len(captured.graphs)
+
+            def usable_bytes(graph: _core.Graph) -> int:
+                return devices.free_bytes() // sharers + graph.resident_bytes
+
+            plans = [
+                rule(graph, functools.partial(usable_bytes, graph), batch_size_of(call.shapes))
+                for graph in captured.graphs
+            ]
+            self._own[extent] = self._write(extent, captured, plans, reserve)
+        if self._history is None or not self._history.is_like(extent):
+            self._history = bounds.History(extent)
+        return self._own[extent]
+
+    def _make_family(self, call: Call, extent: Extent, reserve: int) -> Variant | None:
+        """For the most generous bound that the budget in force allows."""
+        planner, latest, history = self._choose_plan, self._latest, self._history
+        if not (isinstance(planner, Planner) and latest and history and call.is_eager):
+            return None
+        largest = history.bound(1)
+        for bound in dict.fromkeys([*map(history.bound, _GROWTHS), largest, extent]):
+            if not self._can_share or any(bounds.covers(bound, each) for each in self._too_large):
+                continue
+            grown = _batch_bytes(call, bound) - _batch_bytes(call, extent)
+            room = reserve and reserve + _HELD_BATCHES * grown
+            with private.eager_mode():
+                step = self._flatten_bound(bound, is_seen=bound == extent)
+                if step is None or (bound != extent and not _can_probe(step, latest)):
+                    continue
+                captured = self._capture(step, [], room, is_again=False)
+                plans = [planner.within(each, latest.plan.budget_bytes) for each in captured.graphs]
+                if not all(plans):
+                    self._too_large.append(bound)
+                    continue
+                found = [plan for plan in plans if plan]
+                if bound in (largest, extent) or found[0].overhead <= _MOST_OVERHEAD_OF_GROWTH:
+                    family = self._write(bound, captured, list(map(planner.show, found)), room)
+                    self._families.append(family)
+                    self._families.sort(key=lambda each: each.plan.overhead)
+                    return family
+        return None
+
+    def _flatten_bound(self, bound: Extent, *, is_seen: bool) -> FlatStep | None:
+        """Sizes that no batch has had need not go together, as when one is another plus 1."""
+        try:
+            step = self.trace.flatten(bound, None)
+        except (UnsupportedError, tf.errors.OpError):
+            self._can_share = not is_seen
+            return None
+        self._can_share = bounds.sizes_only_rise(step)
+        return step if self._can_share else None
+
+    def _capture(
+        self, step: FlatStep, borrowed: Sequence[Any], reserve: int, *, is_again: bool
+    ) -> Captured:
+        for node in step.needed_nodes() if self._latest else ():
+            effects.refuse_if_seeded(node, is_new_shape=not is_again)
+        subject = self._subject
+        return self._capturer.capture(
+            step,
+            subject.name,
+            probe=True,
+            tensors=borrowed,
+            variables=[*self.trace.concrete.variables, *subject.variables()],
+            reserve=reserve,
+            layers=subject.layers(),
+        )
+
+    def _write(
+        self, extent: Extent, captured: Captured, plans: list[_core.Plan], reserve: int
+    ) -> Variant:
+        function, fixed = captured.write(plans, is_serial=self._subject.is_serial)
+        spare = len(plans) * min(plan.budget_bytes - plan.peak_bytes for plan in plans)
+        sizes = probed_bytes(captured.nodes)
+        self._latest = Variant(
+            extent, captured.graphs[0], plans[0], function, fixed, reserve + spare, sizes
+        )
+        return self._latest
+
+
+def _batch_bytes(call: Call, extent: Extent) -> int:
+    return sum(map(size_in_bytes, (tensor.dtype for tensor in call.tensors), extent))
+
+
+def _can_probe(step: FlatStep, latest: Variant) -> bool:
+    """Whether its largest op fits the budget, if workspace grows as the tensors do."""
+    tensors, with_workspace = latest.probed_bytes
+    growth = max(1, probed_bytes(step.needed_nodes())[0] / max(1, tensors))
+    return latest.graph.resident_bytes + growth * with_workspace <= latest.plan.budget_bytes

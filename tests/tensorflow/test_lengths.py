@@ -1,0 +1,90 @@
+"""Batches of changing shapes under `fit`, which shares one trace and few plans among them."""
+
+import gc
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers, ops
+
+from keras_checks import CROSS_ENTROPY, grappler_off, size_of, state_of, twins, was_recomputed
+from keras_models import CLASSES, floats, integers, tower
+from remate.tensorflow import limit_memory, measure
+
+pytestmark = pytest.mark.kernels
+
+
+def attention():
+    tokens = keras.Input((None,), dtype="int32")
+    x = layers.Embedding(50, 32)(tokens)
+    for _ in range(3):
+        x = layers.LayerNormalization()(x + layers.MultiHeadAttention(4, 8, dropout=0.1)(x, x))
+    return keras.Model(tokens, layers.Dense(CLASSES)(x))
+
+
+def train_alike(make, budget, batches):
+    """Holds each step to the budget and the end to plain bits, and returns each step's plan."""
+    plain, limited = twins(make)
+    for model in (plain, limited):
+        model.compile("adam", CROSS_ENTROPY)
+        model.optimizer.build(model.trainable_variables)
+    limit = limit_memory(limited, budget, verbose=0)
+    plans = []
+    for batch in batches:
+        with grappler_off():
+            plain.train_on_batch(*batch)
+        gc.collect()
+        held = size_of(limited.variables + limited.optimizer.variables)
+        added = measure(lambda batch=batch: limited.train_on_batch(*batch)).added_bytes
+        assert held + added <= limit.plan.budget_bytes
+        plans.append(limit.plan)
+    assert state_of(limited) == state_of(plain)
+    assert any(map(was_recomputed, plans))
+    return plans
+
+
+def count(plans):
+    return len(set(map(id, plans)))
+
+
+def test_one_plan_serves_many_lengths():
+    lengths = [128, 96, 112, 101, 1, 127, 64, 33, 120, 128, 7]
+    batches = [(integers(8, each, below=50), integers(8, each)) for each in lengths]
+    assert count(train_alike(attention, "12MiB", batches)) <= 4
+
+
+def test_a_recurrence_over_many_lengths():
+    def make():
+        steps = keras.Input((None, 8))
+        return keras.Model(steps, layers.Dense(CLASSES)(layers.LSTM(64)(steps)))
+
+    batches = [(floats(32, each, 8), integers(32)) for each in (100, 90, 95, 3, 60, 99, 81)]
+    assert count(train_alike(make, "5MiB", batches)) <= 4
+
+
+def test_a_tensor_that_grows_as_the_batch_shrinks_is_sized_for_each_length():
+    def with_filler(x):
+        filler = tf.tile(x[:, :1], (1, 8 * (130 - tf.shape(x)[1]), 1))
+        return x + tf.reduce_mean(tf.sin(tf.sin(filler)), 1, keepdims=True)
+
+    def make():
+        steps = keras.Input((None, 8))
+        x = layers.Lambda(with_filler, output_shape=(None, 64))(tower(steps))
+        return keras.Model(steps, layers.Dense(CLASSES)(ops.mean(x, 1)))
+
+    batches = [(floats(16, each, 8), integers(16)) for each in (128, 127, 126, 20)]
+    assert count(train_alike(make, "min", batches)) == 4
+
+
+def test_a_callback_takes_its_shape_from_the_batch():
+    def noise(x):
+        signs = tf.numpy_function(np.sign, [tf.stop_gradient(x)], tf.float32)
+        return x * tf.stop_gradient(tf.ensure_shape(signs, x.shape))
+
+    def make():
+        features = keras.Input((16,))
+        x = layers.Lambda(noise, output_shape=(64,))(tower(features))
+        return keras.Model(features, layers.Dense(CLASSES)(tower(x)))
+
+    train_alike(make, "70%", [(floats(size, 16), integers(size)) for size in (2048, 900, 1000)])
