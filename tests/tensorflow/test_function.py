@@ -9,7 +9,7 @@ import tensorflow as tf
 import remate
 from keras_checks import Trainee, handwritten
 from keras_models import floats, perceptron
-from remate.tensorflow import function
+from remate.tensorflow import function, measure
 
 Pair = collections.namedtuple("Pair", "left right")
 
@@ -29,6 +29,12 @@ def test_plan_survives_inside_an_ordinary_tf_function():
     outer.get_concrete_function(trainee.x, trainee.y)
     outer.plan = step.plan
     trainee.assert_promises(outer, trainee.train_plainly())
+
+
+def test_probes_fit_a_budget_that_rests_on_an_overwritten_input():
+    step = function(lambda x: tf.reduce_sum(tf.sin(tf.tile(x, [1024]))), "5MiB", verbose=0)
+    x = tf.constant(floats(1024))
+    assert 2**22 <= measure(lambda: step(x)).added_bytes <= 5 * 2**20
 
 
 def test_arguments_and_results_keep_their_structure():

@@ -2,6 +2,7 @@
 
 import bisect
 import hashlib
+import operator
 from collections.abc import Callable, Mapping
 from dataclasses import astuple, dataclass
 from typing import Any
@@ -33,7 +34,9 @@ class _Run:
 def _can_run_alone(node: Node) -> bool:
     has_effect = node.ordered and not effects.is_safe_to_probe(node.kind)
     is_opaque = any(value.dtype == tf.variant for value in (*node.inputs, *node.outputs))
-    is_whole = not (node.is_view or node.writes or node.bodies or node.is_observed)
+    # Made-up ends would not match the gradient of a slice, and that kernel has no workspace.
+    has_open_ends = node.kind == "StridedSliceGrad" and not node.inputs[-1].exact
+    is_whole = not (node.is_view or node.writes or node.bodies or node.is_observed or has_open_ends)
     return is_whole and not (has_effect or is_opaque)
 
 
@@ -65,10 +68,26 @@ def _candidates(node: Node) -> list[int]:
     ][:3]
 
 
-def _trials(node: Node) -> list[int | None]:
-    """For each run, its dying input. The first also warms the kernel up."""
+def _fresh_bytes(node: Node) -> int:
+    """Of its tensors that are not resident."""
+    made = {value.storage for value in node.inputs if value.storage.tensor is None}
+    return sum(value.bytes for value in (*made, *node.outputs))
+
+
+def _least_in_any_plan(nodes: list[Node]) -> int:
+    """The bytes that some op needs at once, even if it overwrites an input."""
+    reused = [node.outputs[0].bytes if _candidates(node) else 0 for node in nodes]
+    return max(map(operator.sub, map(_fresh_bytes, nodes), reused), default=0)
+
+
+def _trials(node: Node, most_bytes: int) -> list[int | None]:
+    """For each run, its dying input. The first also warms the kernel up.
+
+    A plan may fit only because this op overwrites its input, and then so must every trial.
+    """
     candidates = _candidates(node)
-    return [None, *candidates] if candidates and not devices.on_gpu() else [None, None, *candidates]
+    first = candidates[0] if candidates and _fresh_bytes(node) > most_bytes else None
+    return [first] * (1 if candidates and not devices.on_gpu() else 2) + [*candidates]
 
 
 def _invertible(shape: tuple[int, ...], dtype: Any) -> Any:
@@ -95,7 +114,7 @@ class Prober:
         # The first of equal nodes is the one on the first device.
         new = {key: node for node, key in reversed(keys.items()) if key not in self._probes}
         if new:
-            self._complete(new, batch)
+            self._complete(new, batch, _least_in_any_plan(list(keys)))
         for node, key in keys.items():
             node.probe = self._probes[key]
             if node.probe.is_view:
@@ -105,18 +124,22 @@ class Prober:
             if reason and _touched_bytes(node) >= _SMALLEST_REUSED:
                 node.probe = assume_probe(f"op '{node.name}'", _touched_bytes(node), reason)
 
-    def _complete(self, nodes: dict[str, Node], batch: Mapping[Value, Any]) -> None:
+    def _complete(
+        self, nodes: dict[str, Node], batch: Mapping[Value, Any], most_bytes: int
+    ) -> None:
         """From the cache, or else by running them."""
         setting, keys = devices.kernel_setting(), list(nodes)
         for key, (seconds, workspace, reusable, is_view) in recall(setting, keys).items():
             self._probes[key] = Probe(seconds, workspace, tuple(reusable), is_view)
         if missing := {key: node for key, node in nodes.items() if key not in self._probes}:
-            self._measure_distinct(missing, batch)
+            self._measure_distinct(missing, batch, most_bytes)
             found = {key: self._probes[key] for key in keys}
             measured = {key: each for key, each in found.items() if each.seconds or each.is_view}
             remember(setting, keys, {key: astuple(each) for key, each in measured.items()})
 
-    def _measure_distinct(self, nodes: dict[str, Node], batch: Mapping[Value, Any]) -> None:
+    def _measure_distinct(
+        self, nodes: dict[str, Node], batch: Mapping[Value, Any], most_bytes: int
+    ) -> None:
         free_bytes = devices.free_bytes()
         outcomes: dict[Node, list[int | None] | str] = {}
         with recorder.record() as pieces:
@@ -126,7 +149,7 @@ class Prober:
                 if _touched_bytes(node) > free_bytes:
                     outcomes[node] = "it alone needs more memory than is free"
                 else:
-                    outcomes[node] = self._run_trials(node, str(index), batch)
+                    outcomes[node] = self._run_trials(node, str(index), batch, most_bytes)
 
         runs = _RunReader(pieces[0])
         for index, (key, node) in enumerate(nodes.items()):
@@ -138,13 +161,13 @@ class Prober:
                 self._probes[key] = runs.conclude(node, str(index), outcome)
 
     def _run_trials(
-        self, node: Node, label: str, batch: Mapping[Value, Any]
+        self, node: Node, label: str, batch: Mapping[Value, Any], most_bytes: int
     ) -> list[int | None] | str:
         """Returns the trials that ran, or why the op failed."""
         # Zero is a valid index, and one a valid divisor. A dying input is always zeros.
         attempts: list[tuple[Callable[..., Any], list[int | None]]] = [
-            (tf.zeros, _trials(node)),
-            (tf.ones, _trials(node)),
+            (tf.zeros, _trials(node, most_bytes)),
+            (tf.ones, _trials(node, most_bytes)),
             (_invertible, [None, None]),
         ]
         reason = ""
@@ -192,12 +215,9 @@ def _touched_bytes(node: Node) -> int:
 
 def probed_bytes(nodes: list[Node]) -> tuple[int, int]:
     """The most that a probe of one of these allocates, without and with the op's workspace."""
-    sizes = [(0, 0)]
-    for node in filter(_can_run_alone, nodes):
-        made = [value for value in (*node.inputs, *node.outputs) if value.storage.tensor is None]
-        size = sum(value.bytes for value in made)
-        sizes.append((size, size + node.probe.workspace))
-    return max(alone for alone, _ in sizes), max(whole for _, whole in sizes)
+    sizes = {node: _fresh_bytes(node) for node in nodes if _can_run_alone(node)}
+    whole = (size + node.probe.workspace for node, size in sizes.items())
+    return max(sizes.values(), default=0), max(whole, default=0)
 
 
 def _borrow(value: Value, batch: Mapping[Value, Any]) -> Any:
@@ -265,14 +285,15 @@ class _RunReader:
         size = node.outputs[0].bytes if node.outputs else 0
         if size < self._smallest_reported:
             return Probe(seconds, workspace)
-        if runs[0].kept_bytes == 0 and workspace == 0 and _could_be_view(node):
+        kept = runs[0].kept_bytes if trials[0] is None else sum(each.bytes for each in node.outputs)
+        if kept == 0 and workspace == 0 and _could_be_view(node):
             return Probe(is_view=True)
         reusable = [
             dying
             for dying, run in zip(trials, runs, strict=True)
-            if dying is not None and run.kept_bytes == runs[0].kept_bytes - size
+            if dying is not None and run.kept_bytes == kept - size
         ]
-        return Probe(seconds, workspace, tuple(reusable))
+        return Probe(seconds, workspace, tuple(dict.fromkeys(reusable)))
 
 
 def _could_be_view(node: Node) -> bool:

@@ -139,7 +139,7 @@ class Flattener:
             raise unsupported(
                 node,
                 "it is compiled and changes a state, so it cannot run once more to be measured; "
-                "remove its jit_compile=True",
+                "remove jit_compile=True",
             )
         # Another process can have another function of this name, and the probes are cached.
         ops = FlatStep([], [], inner.nodes, []).all_nodes()

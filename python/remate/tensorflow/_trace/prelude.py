@@ -16,6 +16,8 @@ from remate.tensorflow._trace.bounds import Extent
 from remate.tensorflow._trace.nodes import Constants, Value, in_order
 
 _TABLE_READS = ("LookupTableFind", "LookupTableSize")
+# The axes that a gradient sums over are worked out from shapes, as in any other step.
+_NEVER_FREE = ("Placeholder", "BroadcastGradientArgs")
 _LONGEST_SHAPE = 8
 _SEGMENT_IDS = {
     **{f"Segment{name}": 1 for name in ("Sum", "Mean", "Max", "Min", "Prod")},
@@ -43,7 +45,9 @@ def _free_ops(graph: Any, batch: Sequence[Any]) -> list[Any]:
     for op in ops:
         reads_table = op.type.startswith(_TABLE_READS) and not tables_change
         is_pure = not (op.op_def.is_stateful or effects.may_hide_state(op.type))
-        is_plain = op.type != "Placeholder" and all(each.dtype != tf.variant for each in op.outputs)
+        is_plain = op.type not in _NEVER_FREE and all(
+            each.dtype != tf.variant for each in op.outputs
+        )
         if (is_pure or reads_table) and is_plain and all(each.op in free for each in op.inputs):
             free[op] = None
     return list(free)
