@@ -10,12 +10,12 @@ from keras_checks import CROSS_ENTROPY, Trainee, assert_fits_alike, twins
 from keras_models import CLASSES, integers, tower
 from remate.tensorflow import limit_memory
 
-ROWS, BATCH, WORDS = 5000, 1024, 40
+ROWS, BATCH, WORDS = 10_000, 1024, 40
 
 
 def numbers():
     dice = np.random.default_rng(0)
-    lengths = dice.integers(1, 6 + np.arange(ROWS) // BATCH)  # later batches have longer rows
+    lengths = dice.integers(1, 6 + np.arange(ROWS) // BATCH % 3)  # some batches have longer rows
     return tf.RaggedTensor.from_row_lengths(integers(lengths.sum(), below=WORDS), lengths)
 
 
@@ -78,6 +78,7 @@ def test_fit(name):
     options = {"epochs": 1, "steps_per_epoch": len(batches), "recomputes": False}
     assert_fits_alike(plain, limited, limit, inputs=inputs, **options)
     assert plans[0].overhead > 0
+    assert len(set(map(id, plans))) <= 6
 
 
 def test_compile_step_takes_a_sparse_batch():

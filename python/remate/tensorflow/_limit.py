@@ -155,7 +155,7 @@ class Limit:
             error.add_note("That is for a batch of the validation data: see validation_batch_size.")
             raise
         finally:
-            del self._pipelines["evaluate"]
+            self._pipelines.pop("evaluate", None)
 
     def _release(self, method: str) -> None:
         if pipeline := self._pipelines.pop(method, None):

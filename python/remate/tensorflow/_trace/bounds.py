@@ -88,7 +88,7 @@ def sizes_only_rise(step: FlatStep, handed_on: Sequence[Value] = ()) -> bool:
     for node in step.nodes:
         if node.is_compiled and not all(value.exact for value in node.inputs):
             return False
-        if node.kind in SHAPE_READERS:
+        if node.kind in SHAPE_READERS or node.is_observed:
             continue
         is_falling = any(map(_is_bound, _falling_inputs(node)))
         doubted = [value for value in node.inputs if value in unsure]
