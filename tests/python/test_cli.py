@@ -35,7 +35,8 @@ def test_version_and_help():
         "estimate",
     ):
         assert f"\n  {command} " in output("--help")
-        assert output(f"{command} --help").startswith(f"Usage: remate {command} GRAPH")
+        subject = "MODEL" if command == "estimate" else "GRAPH"
+        assert output(f"{command} --help").startswith(f"Usage: remate {command} {subject}")
         assert output(f"help {command}") == output(f"{command} --bad -h")
 
 
