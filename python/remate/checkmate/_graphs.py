@@ -95,7 +95,8 @@ def edit_graph(fxn: Any, op_dict: Any, schedule: Schedule | None) -> PlannedFunc
     if _outline(fxn) != op_dict.outline:
         raise ValueError(f"'{subject.name}' is not the function that op_dict was made from")
     body = _for_batches_up_to(op_dict.batch_size, fxn) if schedule.has_budget else fxn
-    subject = replace(subject, body=body, batch_size=op_dict.batch_size)
+    # Ops that fit side by side at the planned batch size would not at a larger one.
+    subject = replace(subject, body=body, batch_size=op_dict.batch_size, is_serial=True)
     return PlannedFunction(subject, lambda graph, *_: schedule.plan_for(graph), op_dict.capturer)
 
 
