@@ -103,16 +103,16 @@ def add_function(definition: Any) -> None:
 
 def add_to_library(name: str) -> None:
     """Copy a registered function, and all that it calls, into the default graph."""
-    library = tf.compat.v1.GraphDef()
+    carrier = tf.compat.v1.GraphDef()
     waiting, seen = [name], {name}
     while waiting:
         definition = context.context().get_function_def(waiting.pop())
-        library.library.function.append(definition)
+        carrier.library.function.append(definition)
         attributes = [each for node in definition.node_def for each in node.attr.values()]
         called = {each.name for value in attributes for each in (value.func, *value.list.func)}
         waiting += called - seen - {""}
         seen |= called
-    tf.graph_util.import_graph_def(library)
+    tf.graph_util.import_graph_def(carrier)
 
 
 def remove_function(name: str) -> None:

@@ -5,11 +5,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from remate.tensorflow._trace.nodes import FlatStep, Node, Value
+from remate.tensorflow._trace.sizes import SHAPE_READERS
 
 Extent = tuple[tuple[int, ...], ...]
 """The shapes of a call's tensors, and then the sizes that its prelude finds."""
 
-SHAPE_READERS = {"Shape", "ShapeN", "Size", "Rank"}
 _FILLERS = {"BroadcastTo", "Fill", "Range", "Tile"}  # even their small results have open sizes
 # The elements of these ops' results rise with their inputs', except at the listed positions.
 _RISING: dict[str, tuple[int, ...]] = {

@@ -34,6 +34,19 @@ def replace_definition(original: Any, kind: str, **types: Any) -> Any:
     return definition
 
 
+def copy_op(op: Any, inputs: list[Any]) -> Any:
+    """The same op on these inputs, in the default graph."""
+    graph = tf.compat.v1.get_default_graph()
+    attributes = {key: value for key, value in op.node_def.attr.items() if key != "_class"}
+    dtypes = [tensor.dtype for tensor in op.outputs]
+    with graph.device(op.device or None):
+        made = graph.create_op(op.type, inputs, dtypes, name=op.name, attrs=attributes)
+    for new, old in zip(made.outputs, op.outputs, strict=True):
+        new.set_shape(old.shape)
+        private.copy_handle_data(old, new)
+    return made
+
+
 def _output_names(node: Any) -> list[str]:
     names = []
     for output in private.op_def(node.op).output_arg:

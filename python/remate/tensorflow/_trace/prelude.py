@@ -13,6 +13,7 @@ import tensorflow as tf
 from remate.tensorflow._compat import private
 from remate.tensorflow._trace import effects
 from remate.tensorflow._trace.bounds import Extent
+from remate.tensorflow._trace.function import copy_op
 from remate.tensorflow._trace.nodes import Constants, Value, in_order
 
 _TABLE_READS = ("LookupTableFind", "LookupTableSize")
@@ -132,10 +133,7 @@ class Prelude:
 
             for op in free:
                 if op not in copies:
-                    dtypes = [each.dtype for each in op.outputs]
-                    attributes = {k: v for k, v in op.node_def.attr.items() if k != "_class"}
-                    inputs = list(map(copy_of, op.inputs))
-                    copies[op] = here.create_op(op.type, inputs, dtypes, attrs=attributes).outputs
+                    copies[op] = copy_op(op, list(map(copy_of, op.inputs))).outputs
             return [
                 *(tf.raw_ops.Shape(input=copy_of(each)) for each in self._open),
                 *(tf.reshape(copy_of(each), [-1]) for each in self._sizes),

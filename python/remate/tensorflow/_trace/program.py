@@ -8,9 +8,9 @@ from typing import Any
 from remate import _core
 from remate._probing import Probe
 from remate.tensorflow._trace import variables
-from remate.tensorflow._trace.bounds import SHAPE_READERS
 from remate.tensorflow._trace.function import Function, FunctionWriter, make_definition
 from remate.tensorflow._trace.nodes import FlatStep, Node, Value
+from remate.tensorflow._trace.sizes import SHAPE_READERS
 
 _GRADIENT_SCOPES = ("gradient_tape/", "gradients/")
 _MADE_EARLY = {"EmptyTensorList", *SHAPE_READERS}  # for a gradient, but in the forward pass

@@ -6,20 +6,10 @@ import tensorflow as tf
 
 from remate import _core
 from remate.tensorflow._compat import private
+from remate.tensorflow._trace.function import copy_op
 from remate.tensorflow._trace.nodes import Node, Value
 from remate.tensorflow._trace.program import runs_of
 from remate.tensorflow._trace.subgraph import Subgraph
-
-
-def _copy(op: Any, inputs: list[Any]) -> Any:
-    attributes = {key: value for key, value in op.node_def.attr.items() if key != "_class"}
-    dtypes = [tensor.dtype for tensor in op.outputs]
-    with op.graph.device(op.device or None):
-        copy = op.graph.create_op(op.type, inputs, dtypes, name=op.name, attrs=attributes)
-    for new, old in zip(copy.outputs, op.outputs, strict=True):
-        new.set_shape(old.shape)
-        private.copy_handle_data(old, new)
-    return copy
 
 
 def _gate(convolution: Any, bias: Any) -> Any:
@@ -76,7 +66,7 @@ class _Rewirer:
         changed = [at for at, tensor in enumerate(inputs) if tensor is not before[at]]
         placed = op
         if is_repeat or (node.is_view and changed):
-            placed = _copy(op, inputs)
+            placed = copy_op(op, inputs)
         else:
             for position in changed:
                 private.replace_input(op, position, inputs[position])

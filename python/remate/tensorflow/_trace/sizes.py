@@ -13,7 +13,7 @@ from remate.tensorflow._trace.function import LoneOps
 from remate.tensorflow._trace.nodes import Constants, Node, Value, unsupported
 
 _LARGEST_FOLDED = 64  # elements: enough for any shape, axis list or permutation
-_SHAPE_READERS: dict[str, Callable[[tuple[int, ...]], Any]] = {
+SHAPE_READERS: dict[str, Callable[[tuple[int, ...]], Any]] = {
     "Shape": lambda shape: shape,
     "ShapeN": lambda shape: shape,
     "Size": math.prod,
@@ -88,8 +88,8 @@ class Sizer:
         dtypes = [tensor.dtype for tensor in traced]
         if tf.variant in (*dtypes, *(value.dtype for value in node.inputs)):
             return lists.outputs(node, traced, self.known)
-        if node.kind in _SHAPE_READERS:
-            read = _SHAPE_READERS[node.kind]
+        if node.kind in SHAPE_READERS:
+            read = SHAPE_READERS[node.kind]
             return [
                 self.known(read(source.shape), dtype, source.exact)
                 for source, dtype in zip(node.inputs, dtypes, strict=True)
