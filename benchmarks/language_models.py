@@ -1,7 +1,8 @@
 """Times `limit_memory` beside `gradient_checkpointing_enable()`, on models from transformers.
 
 Each way trains its own copy of a model under the usual loop, on masked batches, and the ways take
-turns. It prints the table in docs/benchmarks.md, and its exit status is 1 if a target is missed.
+turns. A GPU gets published architectures at their full size. It prints the tables in
+docs/benchmarks.md, and its exit status is 1 if a target is missed.
 """
 
 import argparse
@@ -19,10 +20,12 @@ from typing import Any
 from unittest import mock
 
 os.environ.setdefault("REMATE_CACHE_DIR", "off")
+os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # for deterministic algorithms
 
 import peft
 import torch
 import transformers
+from published_models import PUBLISHED, published_model
 from torch.nn.modules import module as module_internals
 
 import remate.torch
@@ -51,6 +54,8 @@ class Case:
 
 
 def make_model(case: Case) -> torch.nn.Module:
+    if case.model in PUBLISHED:
+        return published_model(case.model, has_lora=case.has_lora)
     layers, width = {"narrow": (24, 32), "wide": (6, 896)}.get(case.model, (6, 256))
     sizes = {"vocab_size": VOCABULARY, "hidden_size": width, "num_attention_heads": 4}
     sizes |= {"num_hidden_layers": layers, "use_cache": False}
@@ -71,13 +76,15 @@ def make_model(case: Case) -> torch.nn.Module:
 
 def make_batches(case: Case, count: int, device: str) -> list[Batch]:
     """The first is the longest, which sets the peak. With changing lengths, no two are alike."""
-    longest = 64 if case.is_narrow else 256
+    size, longest = 2, 64 if case.is_narrow else 256
+    if case.model in PUBLISHED:
+        size, longest = PUBLISHED[case.model].batch
     lengths = [longest] * count
     if case.is_changing:
         lengths[1:] = random.Random(0).sample(range(longest // 2, longest), count - 1)
     batches = []
     for length in lengths:
-        ids = torch.randint(3, VOCABULARY, (2, length), device=device)
+        ids = torch.randint(3, VOCABULARY, (size, length), device=device)
         mask = torch.ones_like(ids)
         mask[1, 3 * length // 4 :] = 0
         labels = ids.masked_fill(mask == 0, -100)
@@ -140,7 +147,9 @@ class Way:
 def run(case: Case, rounds: int, device: str) -> tuple[list[str], list[str]]:
     """A row of the table, and the targets that it misses."""
     torch.manual_seed(0)
-    model, (first, *batches) = make_model(case).to(device), make_batches(case, rounds + 1, device)
+    with torch.device(device):
+        model = make_model(case)
+    first, *batches = make_batches(case, rounds + 1, device)
     plain, flag = Way(case, model).warm_up(first), Way(case, model)
     flag.model.gradient_checkpointing_enable({"use_reentrant": False})
     flag.warm_up(first)
@@ -167,6 +176,18 @@ def run(case: Case, rounds: int, device: str) -> tuple[list[str], list[str]]:
     return row, [target for target, is_met in holds.items() if not is_met]
 
 
+def cases_for(device: str) -> list[Case]:
+    if device != "cpu":
+        return [
+            Case("Llama 3.2 1B", has_lora=True, is_bf16=True),
+            Case("Llama 3.2 1B", has_lora=True, is_bf16=True, is_changing=True),
+            *(Case(name, is_bf16=True) for name in ("Qwen2.5 0.5B", "BERT large", "T5 base")),
+        ]
+    choices = itertools.product(("Llama", "Qwen2", "BERT", "T5"), *[(False, True)] * 3)
+    cases = [Case("narrow"), *itertools.starmap(Case, choices)]
+    return cases + [Case("wide", has_lora=True, is_changing=each) for each in (False, True)]
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help='such as "Qwen2, LoRA"; all by default')
@@ -174,9 +195,10 @@ def main() -> int:
     parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
     transformers.logging.set_verbosity_error()
-    choices = itertools.product(("Llama", "Qwen2", "BERT", "T5"), *[(False, True)] * 3)
-    cases = [Case("narrow"), *itertools.starmap(Case, choices)]
-    cases += [Case("wide", has_lora=True, is_changing=each) for each in (False, True)]
+    if options.device != "cpu":
+        torch.use_deterministic_algorithms(True)
+        torch.utils.deterministic.fill_uninitialized_memory = False
+    cases = cases_for(options.device)
     columns = ["model", "plain ms", "flag's peak", "flag", "Remate there", "printed"]
     columns += ["ample budget", "its peak", "missed"]
     print("|", " | ".join(columns), "|\n" + "|---" * len(columns) + "|")

@@ -38,7 +38,7 @@ inline Tensors state_of(const nn::Sequential& model) {
 
 // Unlike values, bytes tell -0.0 from 0.0 and find a NaN equal to itself.
 inline std::string bytes_in(const torch::Tensor& tensor) {
-  const torch::Tensor dense = tensor.detach().contiguous();
+  const torch::Tensor dense = tensor.detach().cpu().contiguous();
   return {static_cast<const char*>(dense.const_data_ptr()), dense.nbytes()};
 }
 
@@ -72,10 +72,14 @@ struct Run {
   std::function<void(int, Setup&, optim::Optimizer&)> change = [](int, Setup&, optim::Optimizer&) {
   };
   std::optional<Bytes> optimizer_bytes;
+  at::Device device = at::kCPU;
 
   // An empty budget is the plain step.
   Outcome train(const std::string& budget = "") const {
     Setup setup = seeded(make);
+    setup.model->to(device);
+    setup.x = setup.x.to(device);
+    setup.y = setup.y.to(device);
     Outcome outcome;
     const Bytes held = bytes_of(state_of(setup.model)) + bytes_of({setup.x, setup.y});
     const auto steps = [&] {
@@ -97,9 +101,9 @@ struct Run {
         if (!seen.insert(op).second) outcome.repeated.insert(step.graph().ops[op].kind);
       }
     };
-    outcome.peak_bytes = held + measure(steps).added_bytes;
+    outcome.peak_bytes = held + measure(steps, device).added_bytes;
     for (const torch::Tensor& tensor : state_of(setup.model)) outcome.results.push_back(tensor);
-    outcome.results.push_back(at::detail::getDefaultCPUGenerator().get_state());
+    outcome.results.push_back(at::globalContext().defaultGenerator(device).get_state());
     return outcome;
   }
 

@@ -85,12 +85,7 @@ def results_of(op, sample, learns, context):
     return dict(enumerate(each for each in tree_leaves(results) if torch.is_tensor(each)))
 
 
-OPS = {
-    op.full_name: op
-    for op in torch_samples.common_methods_invocations.op_db
-    if torch.float32 in op.supported_dtypes(DEVICE)
-    and not (op.has_nondeterministic_output or "empty" in op.name)
-}
+OPS = {name: op for name, op in torch_samples.reproducible_ops().items() if "empty" not in name}
 KNOWN = ["cumprod", "masked_fill", "matmul", "__rmatmul__", "norm.nuc", "prod", "sparse.mm.reduce"]
 KNOWN += [f"linalg.{name}" for name in ("cond", "eigvalsh", "matrix_norm", "vander", "svdvals")]
 TRIES_ALL = os.environ.get("REMATE_TEST_SAMPLES") == "all"

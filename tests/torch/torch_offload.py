@@ -11,11 +11,12 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from remate.torch import limit_memory
+from remate.torch._compat import private
 from torch_checks import cross_entropy, differences, size_of
 from torch_loops import Training, descend
 from torch_models import CLASSES, DEVICE, labels
 
-needs_offload = pytest.mark.skipif(torch.__version__ < "2.12", reason="it needs PyTorch 2.12")
+needs_offload = pytest.mark.skipif(not private.CAN_SWAP_DATA, reason="it needs PyTorch 2.12")
 
 _MAPPING = re.compile(r"^(\w+)-(\w+) .*/\.remate-.*\n(?:.*\n)*?Rss: *(\d+)", re.MULTILINE)
 

@@ -70,12 +70,21 @@ def _calls_of_layer(layer, dtype):
             yield Call(module, given.args, given.kwargs)
 
 
+def reproducible_ops(dtype=torch.float32):
+    """PyTorch 2.11 does not mark the ops that return whatever their memory held."""
+    return {
+        op.full_name: op
+        for op in common_methods_invocations.op_db
+        if dtype in op.supported_dtypes(DEVICE)
+        and not getattr(op, "has_nondeterministic_output", "empty" in op.name)
+    }
+
+
 def sources(dtype=torch.float32):
     """By the name of each op or layer, a function that yields its calls."""
     ops = {
-        op.full_name: functools.partial(_calls_of_op, op, dtype)
-        for op in common_methods_invocations.op_db
-        if dtype in op.supported_dtypes(DEVICE) and not op.has_nondeterministic_output
+        name: functools.partial(_calls_of_op, op, dtype)
+        for name, op in reproducible_ops(dtype).items()
     }
     layers = {
         layer.name: functools.partial(_calls_of_layer, layer, dtype)

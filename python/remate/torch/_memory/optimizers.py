@@ -252,6 +252,8 @@ def footprint(optimizer: Optimizer, parameters: Sequence[torch.Tensor]) -> Footp
         ):
             shadow = _shadow(optimizer, {id(each): _twin(each) for each in parameters})
             modes.DISPATCH_MODES.push(lifetimes)
+            if isinstance(shadow, torch.optim.Adagrad):  # its constructor makes its state
+                shadow.state = torch.optim.Adagrad(parameters_of(shadow)).state
             for _ in range(_STEPS_OF_A_WRAPPER if inside(optimizer) else _STEPS):
                 lifetimes.calls = lifetimes.touched_bytes = 0
                 private.bare_step(optimizer)(shadow)
