@@ -8,10 +8,13 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile
 PYTEST := $(BIN)/python -m pytest
 BUILD := build/python
+TOOLS := $(CURDIR)/build/tools
 # Ninja would try to join make's pool of jobs, and cannot.
 COMPILE := MAKEFLAGS= cmake --build
 SIDE_BY_SIDE = --no-print-directory --jobs=$(JOBS) --keep-going --output-sync=target
-export PATH := $(CURDIR)/$(BIN):$(PATH)
+export PATH := $(CURDIR)/$(BIN):$(TOOLS)/bin:$(PATH)
+export CMAKE_PREFIX_PATH := $(TOOLS)/usr:$(CMAKE_PREFIX_PATH)
+export I18NPATH := $(TOOLS)/usr/share/i18n
 # pip compiles nothing, so each process would spend many seconds on the frameworks' source.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -21,25 +24,30 @@ CPP_FILES := $(shell find include src cli python/bindings tests examples benchma
 REQUIREMENTS = $(BIN)/python -c "import tomllib; \
 	print(*tomllib.load(open('pyproject.toml', 'rb'))$(1), sep='\n')"
 
-SUITES := test-torch test-tensorflow test-cpp test-kernels test-python
-CHECKED_BUILDS := sanitize threads fuzz
-.PHONY: setup everything demo demo-cpp example-cpp test $(SUITES) test-install check \
-	check-builds test-samples $(CHECKED_BUILDS) bench gpu lint lint-python lint-cpp lint-libtorch format stubs
+# The longest come first, so that no core is left with one of them at the end.
+SUITES := test-torch test-tensorflow test-kernels test-cpp test-python
+CHECKS := sanitize test-install threads
+LINTS := lint-cpp lint-libtorch lint-python
+QUICK := quick-tensorflow quick-torch quick-core
+OLDEST_torch := "torch==2.11.*" "torchvision==0.26.*"
+OLDEST_tensorflow := "tensorflow==2.19.*" "keras==3.8.*"
+.PHONY: setup everything demo demo-cpp example-cpp test $(SUITES) quick $(QUICK) ci check $(CHECKS) \
+	test-samples oldest oldest-torch oldest-tensorflow bench gpu gpu-libtorch lint $(LINTS) format stubs
 .DELETE_ON_ERROR:
 
 setup:
 	@$(MAKE) $(SIDE_BY_SIDE) everything
 
-everything: .venv/.extra-torch .venv/.package .venv/.extra-tensorflow .venv/.extra-demo .venv/.extra-dev
+everything: .venv/.extra-torch .venv/.package .venv/.extra-tensorflow .venv/.extra-demo \
+	.venv/.extra-dev $(TOOLS)/.fetched
 
 demo:
 	@$(MAKE) $(SIDE_BY_SIDE) .venv/.package .venv/.extra-tensorflow .venv/.extra-demo
 	$(BIN)/python examples/keras_demo.py $(ARGS)
 
-demo-cpp:
+demo-cpp: example-cpp
 	@test -d "$(IMAGES)" || { echo "There is no $(IMAGES): install dataset-fashion-mnist," \
 		"or give a folder of MNIST-format files as IMAGES=..." >&2; exit 2; }
-	@$(MAKE) $(SIDE_BY_SIDE) example-cpp
 	build/example/train_images "$(IMAGES)" $(ARGS)
 
 # It is a project of its own, which sees only the installed package.
@@ -71,17 +79,46 @@ test-tensorflow: everything
 test-kernels: everything
 	TF_ENABLE_ONEDNN_OPTS=0 $(PYTEST) tests/tensorflow -m "kernels and not slow"
 
+# For each change as you make it: the main paths of each part, in about two minutes.
+quick: setup
+	@$(MAKE) $(SIDE_BY_SIDE) $(QUICK)
+
+quick-core: $(BUILD)/.configured
+	$(BIN)/python -m ruff check
+	$(COMPILE) $(BUILD) --target remate_tests
+	ctest --test-dir $(BUILD) --output-on-failure --label-regex core
+	$(PYTEST) $(patsubst %,tests/python/test_%.py,cli package docs)
+
+quick-torch: everything
+	$(PYTEST) $(patsubst %,tests/torch/test_%.py,limit_memory known_paths step_scope savings)
+
+quick-tensorflow: everything
+	$(PYTEST) $(patsubst %,tests/tensorflow/test_%.py,function interface)
+
+# All that a change must pass, in one pool of jobs.
+ci: setup
+	@$(MAKE) $(SIDE_BY_SIDE) $(SUITES) $(CHECKS) $(LINTS) demo-cpp ARGS="40% 3"
+
 # The slow checks, which `make test` leaves out.
-check: check-builds
+check: setup
+	@$(MAKE) $(SIDE_BY_SIDE) $(CHECKS)
 	@$(MAKE) --no-print-directory test-samples
 
-check-builds: setup
-	@$(MAKE) $(SIDE_BY_SIDE) $(CHECKED_BUILDS) test-install
+# The oldest releases that the manual promises, in front of the newest on Python's path.
+oldest: setup
+	@$(MAKE) $(SIDE_BY_SIDE) oldest-torch oldest-tensorflow
+
+oldest-torch oldest-tensorflow: oldest-%: everything build/oldest/%/.installed
+	PYTHONPATH=$(CURDIR)/build/oldest/$* $(PYTEST) tests/$* $(ARGS)
+
+build/oldest/%/.installed: | .venv/.build-tools
+	$(PIP) --upgrade --no-warn-conflicts --target $(@D) $(OLDEST_$*)
+	@touch $@
 
 test-samples: everything
 	REMATE_TEST_SAMPLES=all OMP_NUM_THREADS=1 $(PYTEST) -n $(JOBS) tests/torch/test_op_samples.py tests/torch/test_divergence.py
 
-$(CHECKED_BUILDS): .venv/.build-tools
+sanitize threads: .venv/.build-tools $(TOOLS)/.fetched
 	MAKEFLAGS= cmake --preset $@ --log-level=WARNING
 	$(COMPILE) --preset $@
 	ctest --preset $@
@@ -99,14 +136,20 @@ bench: everything .venv/.extra-bench
 		$(BIN)/python benchmarks/peers.py torch $(ARGS); fourth=$$?; \
 		$(BIN)/python benchmarks/peers.py tensorflow $(ARGS) && exit $$((first | second | third | fourth))
 
-gpu: .venv/.package .venv/.extra-torch .venv/.extra-dev .venv/.extra-bench
+# The benchmarks run even if one misses a target.
+gpu: .venv/.package .venv/.extra-torch .venv/.extra-dev .venv/.extra-bench gpu-libtorch
 	REMATE_TEST_DEVICE=cuda $(PYTEST) tests/torch
-	$(BIN)/python benchmarks/peers.py torch --device cuda
-	$(BIN)/python benchmarks/language_models.py --device cuda
-	$(BIN)/python benchmarks/offload.py --device cuda
+	status=0; $(BIN)/python benchmarks/out_of_memory.py || status=1; \
+		for each in language_models.py offload.py "peers.py torch"; \
+		do $(BIN)/python benchmarks/$$each --device cuda || status=1; done; exit $$status
+
+gpu-libtorch: $(BUILD)/.configured
+	$(COMPILE) $(BUILD) --target remate_libtorch_tests
+	CUBLAS_WORKSPACE_CONFIG=:4096:8 LD_PRELOAD=libtorch_cuda.so \
+		$(BUILD)/tests/cpp/remate_libtorch_tests --gtest_filter='LibtorchCuda.*'
 
 lint: setup
-	@$(MAKE) $(SIDE_BY_SIDE) lint-libtorch lint-cpp lint-python
+	@$(MAKE) $(SIDE_BY_SIDE) $(LINTS)
 
 lint-python: everything
 	$(BIN)/python -m ruff check
@@ -151,8 +194,13 @@ $(BIN)/python:
 	$(PIP) --no-build-isolation --editable . --config-settings=build-dir=$(BUILD)
 	@touch $@
 
+$(TOOLS)/.fetched: tests/fetch_tools.sh
+	rm -rf $(TOOLS)
+	tests/fetch_tools.sh $(TOOLS)
+	@touch $@
+
 # The tests link to the core that the package was built from, so it compiles once.
-$(BUILD)/.configured: .venv/.package .venv/.extra-torch
+$(BUILD)/.configured: .venv/.package .venv/.extra-torch $(TOOLS)/.fetched
 	test -f $(BUILD)/CMakeCache.txt || { rm .venv/.package && $(MAKE) .venv/.package; }
 	cmake -S . -B $(BUILD) -DREMATE_BUILD_TESTS=ON -DREMATE_BUILD_LIBTORCH=ON --log-level=WARNING
 	@touch $@

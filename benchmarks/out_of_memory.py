@@ -68,7 +68,9 @@ class Trainer:
         except torch.OutOfMemoryError:
             return None
         peaks = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
-        return Outcome(*peaks, seconds, torch.cat([e.detach().cpu().flatten() for e in self._trained]))
+        return Outcome(
+            *peaks, seconds, torch.cat([e.detach().cpu().flatten() for e in self._trained])
+        )
 
 
 def print_row(name: str, outcome: Outcome | None, flag: Outcome, plan: Any = None) -> None:
@@ -84,7 +86,9 @@ def print_row(name: str, outcome: Outcome | None, flag: Outcome, plan: Any = Non
     )
 
 
-def try_budget(trainer: Trainer, flag: Outcome, name: str, budget: int | str, **options: Any) -> bool:
+def try_budget(
+    trainer: Trainer, flag: Outcome, name: str, budget: int | str, **options: Any
+) -> bool:
     limit = remate.torch.limit_memory(trainer.model, budget, verbose=0, **options)
     outcome, plan = trainer.train(), limit.plan
     limit.remove()

@@ -1,12 +1,9 @@
 // remate estimate: it needs PyTorch and transformers, so it hands over to the package's Python.
-#include <fmt/format.h>
-#include <unistd.h>
-
 #include <cerrno>
-#include <filesystem>
 #include <nlohmann/json.hpp>
 
 #include "command.hpp"
+#include "python.hpp"
 #include "remate/budget.hpp"
 #include "remate/errors.hpp"
 
@@ -37,13 +34,7 @@ nlohmann::json request_of(const Arguments& arguments) {
 void run_estimate(const Arguments& arguments) {
   const std::string request =
       request_of(arguments).dump(-1, ' ', true, nlohmann::json::error_handler_t::replace);
-  const std::filesystem::path beside =
-      std::filesystem::read_symlink("/proc/self/exe").parent_path() / "python3";
-  // With -P, no module is taken from the current folder, which may be the model's.
-  for (const char* python : {beside.c_str(), "python3"}) {
-    execlp(python, python, "-P", "-m", "remate._estimate_command", arguments.operands[0].c_str(),
-           request.c_str(), nullptr);
-  }
+  exec_python("remate._estimate_command", {arguments.operands[0], request});
   throw FileError("estimate needs Python, with Remate, PyTorch and transformers installed", errno);
 }
 

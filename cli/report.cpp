@@ -6,6 +6,7 @@
 #include "files.hpp"
 #include "graph/file_io.hpp"
 #include "planning.hpp"
+#include "python.hpp"
 #include "report/dot.hpp"
 #include "report/layers.hpp"
 #include "report/peak.hpp"
@@ -15,7 +16,8 @@ namespace remate::cli {
 namespace {
 
 void save_files(const Graph& graph, const Plan& plan, const Arguments& arguments) {
-  ReportOptions options{.on_progress = read_plan_options(arguments).on_progress};
+  ReportOptions options{.on_progress = read_plan_options(arguments).on_progress,
+                        .rasterise = rasterise};
   options.time_limit = arguments.number("time-limit").value_or(options.time_limit);
   for (const auto& [option, plot] :
        {std::pair{"memory", Plot::memory}, std::pair{"schedule", Plot::schedule},

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <string>
 #include <vector>
 
 #include "remate/plan.hpp"
@@ -17,9 +18,11 @@ struct ReportOptions {
   // Empty, or the bytes measured at each step of the plan, with 0 where there is no reading.
   std::vector<Bytes> measured_bytes;
   std::function<void(const Progress&)> on_progress;  // as in PlanOptions
+  // Turns an SVG into the bytes of a PNG file, with a library such as resvg or librsvg.
+  std::function<std::string(const std::string&)> rasterise;
 };
 
-// As SVG or PNG, by the file's extension.
+// As SVG, or as PNG if the file's extension says so and the options can rasterise.
 void save_plot(const Graph& graph, const Plan& plan, Plot plot, const std::filesystem::path& path,
                const ReportOptions& options = {});
 

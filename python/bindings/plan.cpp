@@ -112,9 +112,28 @@ void bind_plan(nb::module_& module) {
               "segment_bytes: int | None = None, snapshots: int | None = None, "
               "keep: collections.abc.Sequence[str] | None = None, "
               "threshold: float | None = None, random_rounding: bool = False) -> Plan"),
-      "Plan a graph within a budget: bytes, '8GiB', '50%' or 'min'.\n\n"
-      "A classic rule such as 'chen-sqrt' needs no budget. docs/solvers.md has each solver's\n"
-      "options. Raises BudgetError if no plan is found.");
+      R"(Plan a graph within a budget.
+
+Args:
+    graph: From `Graph.load`, or from a front end's `capture`.
+    budget: Bytes, a size such as "8GiB", a share such as "50%", or "min". A classic rule such
+        as "chen-sqrt" needs none.
+    solver: One of those in docs/solvers.md.
+    time_limit: The seconds after which the best plan so far is taken.
+    seed: The same seed gives the same plan, unless the time limit cuts in.
+    threads: At most so many, or with 0 all cores. It does not change the plan.
+    prove: True works out a tighter `overhead_bound`.
+    candidates, segment_bytes, snapshots, keep, threshold, random_rounding: Each belongs to
+        one or two solvers.
+
+Raises:
+    BudgetError: If no plan is found. Its `smallest_budget` works.
+    ValueError: For an unknown solver or budget.
+
+Example:
+    >>> plan = remate.plan(graph, "70%")
+    >>> plan.save("plan.json")
+)");
 
   module.def(
       "plan_table",

@@ -22,8 +22,14 @@ Plot parse_plot(const std::string& kind) {
   throw InputError("kind must be 'memory', 'schedule' or 'curve', not " + quote(kind));
 }
 
+std::string rasterise(const std::string& svg) {
+  const nb::gil_scoped_acquire with_gil;
+  const auto png = nb::cast<nb::bytes>(nb::module_::import_("remate._png").attr("rasterise")(svg));
+  return {png.c_str(), png.size()};
+}
+
 ReportOptions options_for(const BoundPlan& plan, double time_limit) {
-  return {time_limit, plan.measured_bytes, interruptible_options({}, 0).on_progress};
+  return {time_limit, plan.measured_bytes, interruptible_options({}, 0).on_progress, rasterise};
 }
 
 }  // namespace

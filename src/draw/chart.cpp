@@ -7,7 +7,6 @@
 #include <cmath>
 
 #include "draw/escape.hpp"
-#include "draw/lettering.hpp"
 
 namespace remate {
 namespace {
@@ -16,6 +15,11 @@ constexpr double margin = 8;
 constexpr double row_height = 20;
 constexpr double text_size = 13;
 constexpr double title_size = 16;
+
+// The viewer chooses the font, so this is only the mean width of a sans-serif letter.
+double text_width(std::string_view text, double size) {
+  return 0.52 * size * static_cast<double>(text.size());
+}
 
 struct Tick {
   double value = 0;

@@ -1,4 +1,4 @@
-// A picture as a list of shapes, so that one piece of drawing code serves SVG and PNG.
+// A picture as a list of shapes, and its SVG.
 #pragma once
 
 #include <cstdint>
@@ -70,9 +70,6 @@ struct Drawing {
 
 // One <svg> element, valid as a file and inside HTML.
 std::string to_svg(const Drawing& drawing);
-
-// The file's bytes, at two pixels to the unit.
-std::string to_png(const Drawing& drawing);
 
 // CSS that colours the inks' classes, in light and in dark mode.
 std::string ink_styles(std::span<const Ink> inks);

@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <nlohmann/json.hpp>
+
 #include "graph/text.hpp"
 
 namespace remate {
@@ -11,33 +13,26 @@ bool is_trailing(char byte) {
   return (static_cast<unsigned char>(byte) & 0xc0) == 0x80;
 }
 
-// The length of the character that the text starts with, or 0 if XML could not hold it.
-std::size_t character_length(std::string_view text) {
-  const auto lead = static_cast<unsigned char>(text[0]);
-  if (lead < 0x80) return 1;
-  const std::size_t length = lead >= 0xf0 ? 4 : lead >= 0xe0 ? 3 : 2;
-  if (lead < 0xc2 || lead > 0xf4 || text.size() < length) return 0;
-  char32_t code = lead & (0x7f >> length);
-  for (std::size_t at = 1; at < length; ++at) {
-    if (!is_trailing(text[at])) return 0;
-    code = code << 6 | (text[at] & 0x3f);
-  }
-  const bool overlong = (length == 3 && code < 0x800) || (length == 4 && code < 0x10000);
-  const bool reserved = (code >= 0xd800 && code < 0xe000) || code == 0xfffe || code == 0xffff;
-  return overlong || reserved || code > 0x10ffff ? 0 : length;
+// `spell` gives the replacement of each byte, and leaves those of longer characters as they are.
+std::string respell(std::string_view text, std::string (*spell)(char)) {
+  std::string result;
+  for (const char letter : text) result += spell(letter);
+  return result;
 }
 
-// `spell` gives the replacement of an ASCII character.
-std::string escape(std::string_view text, std::string (*spell)(char)) {
-  std::string result;
-  while (!text.empty()) {
-    const std::size_t length = character_length(text);
-    if (length == 0) result += "\xef\xbf\xbd";
-    if (length == 1) result += spell(text[0]);
-    if (length > 1) result += text.substr(0, length);
-    text.remove_prefix(length == 0 ? 1 : length);
+std::string as_json(std::string_view text) {
+  return nlohmann::json(text).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
+}
+
+// Bytes that are not UTF-8 become U+FFFD, and so do the two characters that XML forbids.
+std::string valid_text(std::string_view text) {
+  auto valid = nlohmann::json::parse(as_json(text)).get<std::string>();
+  for (const char* forbidden : {"\ufffe", "\uffff"}) {
+    for (std::size_t at = 0; (at = valid.find(forbidden, at)) != std::string::npos;) {
+      valid.replace(at, 3, "\ufffd");
+    }
   }
-  return result;
+  return valid;
 }
 
 bool is_among(char letter, std::string_view letters) {
@@ -47,34 +42,32 @@ bool is_among(char letter, std::string_view letters) {
 }  // namespace
 
 std::string xml_text(std::string_view text) {
-  return escape(printable(text), [](char letter) {
+  return respell(valid_text(printable(text)), [](char letter) {
     return is_among(letter, "<>&\"'") ? fmt::format("&#{};", +letter) : std::string{letter};
   });
 }
 
 std::string json_string(std::string_view text) {
-  const auto spell = [](char letter) {
-    if (is_among(letter, "\"\\")) return std::string{'\\', letter};
-    return letter < ' ' || letter == '<' ? fmt::format("\\u{:04x}", +letter) : std::string{letter};
-  };
-  return '"' + escape(text, spell) + '"';
+  return respell(as_json(text), [](char letter) {
+    return letter == '<' ? std::string("\\u003c") : std::string{letter};
+  });
 }
 
 std::string dot_string(std::string_view text) {
   const auto spell = [](char letter) -> std::string {
     if (letter == '\n') return "\\n";
     if (letter == '&') return "&amp;";  // Graphviz reads entities in plain labels too
-    if (letter < ' ') return " ";
+    if (static_cast<unsigned char>(letter) < ' ') return " ";
     return is_among(letter, "\"\\") ? std::string{'\\', letter} : std::string{letter};
   };
-  return '"' + escape(text, spell) + '"';
+  return '"' + respell(valid_text(text), spell) + '"';
 }
 
 std::string csv_field(std::string_view text) {
   const std::size_t first = text.find_first_not_of(' ');
   const bool formula = first != std::string_view::npos && is_among(text[first], "=+-@");
   const auto spell = [](char letter) { return std::string(letter == '"' ? 2 : 1, letter); };
-  return (formula ? "\"'" : "\"") + escape(printable(text), spell) + '"';
+  return (formula ? "\"'" : "\"") + respell(valid_text(printable(text)), spell) + '"';
 }
 
 std::string shorten(std::string_view text, std::size_t longest) {

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <fmt/format.h>
+#include <iconv.h>
 #include <sys/stat.h>
 #include <unistd.h>
 #include <zlib.h>
@@ -9,6 +10,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cerrno>
+#include <cstdint>
 #include <memory>
 #include <system_error>
 #include <vector>
@@ -54,33 +56,18 @@ std::string read_unpacked(const fs::path& path) {
   return content;
 }
 
-void append_utf8(std::string& text, char32_t code) {
-  if (code < 0x80) {
-    text += static_cast<char>(code);
-    return;
-  }
-  const int trailing = code < 0x800 ? 1 : code < 0x10000 ? 2 : 3;
-  text += static_cast<char>((0xff80 >> trailing) | (code >> (6 * trailing)));
-  for (int shift = 6 * (trailing - 1); shift >= 0; shift -= 6) {
-    text += static_cast<char>(0x80 | ((code >> shift) & 0x3f));
-  }
-}
-
-std::string from_utf16(std::string_view bytes, bool big_endian) {
-  const auto unit = [&](std::size_t at) -> char32_t {
-    const auto first = static_cast<unsigned char>(bytes[at]);
-    const auto second = static_cast<unsigned char>(bytes[at + 1]);
-    return big_endian ? first << 8 | second : second << 8 | first;
-  };
-  std::string text;
-  for (std::size_t at = 0; at + 1 < bytes.size(); at += 2) {
-    char32_t code = unit(at);
-    if (code >> 10 == 0x36 && at + 3 < bytes.size() && unit(at + 2) >> 10 == 0x37) {
-      at += 2;
-      code = 0x10000 + ((code & 0x3ff) << 10) + (unit(at) & 0x3ff);
-    }
-    append_utf8(text, code);
-  }
+std::string from_utf16(const fs::path& path, std::string bytes, const char* encoding) {
+  std::string text(2 * bytes.size(), '\0');
+  char* next_in = bytes.data();
+  char* next_out = text.data();
+  std::size_t unread = bytes.size();
+  std::size_t room = text.size();
+  iconv_t converter = iconv_open("UTF-8", encoding);
+  if (reinterpret_cast<std::intptr_t>(converter) == -1) fail_system(path, "decode UTF-16", errno);
+  iconv(converter, &next_in, &unread, &next_out, &room);
+  iconv_close(converter);
+  if (unread > 0) fail_content(path, "the file is neither UTF-8 nor valid UTF-16");
+  text.resize(text.size() - room);
   return text;
 }
 
@@ -103,9 +90,9 @@ std::string read_text(const fs::path& path) {
   std::string text = read_unpacked(path);
   if (text.size() >= 2) {
     if (text.starts_with("\xff\xfe") || (text[0] != 0 && text[1] == 0)) {
-      text = from_utf16(text, false);
+      text = from_utf16(path, std::move(text), "UTF-16LE");
     } else if (text.starts_with("\xfe\xff") || (text[0] == 0 && text[1] != 0)) {
-      text = from_utf16(text, true);
+      text = from_utf16(path, std::move(text), "UTF-16BE");
     }
   }
   if (text.starts_with("\xef\xbb\xbf")) text.erase(0, 3);

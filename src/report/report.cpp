@@ -46,8 +46,11 @@ void save_plot(const Graph& graph, const Plan& plan, Plot plot, const std::files
   if (extension != ".svg" && extension != ".png") {
     throw InputError(display_name(path) + ": a plot's name must end in .svg or .png");
   }
-  const Drawing drawing = draw(graph, checked_plan(graph, plan, options), plot, options);
-  write_text(path, extension == ".png" ? to_png(drawing) : to_svg(drawing));
+  if (extension == ".png" && !options.rasterise) {
+    throw InputError(display_name(path) + ": a PNG needs ReportOptions::rasterise; or name a .svg");
+  }
+  const std::string svg = to_svg(draw(graph, checked_plan(graph, plan, options), plot, options));
+  write_text(path, extension == ".png" ? options.rasterise(svg) : svg);
 }
 
 void save_report(const Graph& graph, const Plan& plan, const std::filesystem::path& path,

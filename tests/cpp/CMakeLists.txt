@@ -1,8 +1,4 @@
-include(FetchContent)
-set(INSTALL_GTEST OFF)
-FetchContent_Declare(GTest
-  URL https://github.com/google/googletest/archive/refs/tags/v1.15.2.tar.gz FIND_PACKAGE_ARGS)
-FetchContent_MakeAvailable(GTest)
+find_package(GTest REQUIRED)
 
 file(GLOB test_sources CONFIGURE_DEPENDS *.cpp)
 add_executable(remate_tests ${test_sources})
@@ -18,7 +14,7 @@ set_source_files_properties(released_test.cpp PROPERTIES
 
 include(GoogleTest)
 gtest_discover_tests(remate_tests DISCOVERY_MODE PRE_TEST
-  PROPERTIES ENVIRONMENT REMATE_CACHE_DIR=off)
+  PROPERTIES LABELS core ENVIRONMENT REMATE_CACHE_DIR=off)
 
 if(REMATE_BUILD_LIBTORCH)
   file(GLOB libtorch_test_sources CONFIGURE_DEPENDS ../libtorch/*.cpp)

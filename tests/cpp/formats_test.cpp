@@ -150,6 +150,7 @@ TEST_F(Files, MayHaveAByteOrderMarkOrBeUtf16) {
     }
     EXPECT_EQ(read_text(write(little)), text);
     EXPECT_EQ(read_text(write(big)), text);
+    expect_error<InputError>([&] { read_text(write(big.substr(0, big.size() - 4))); }, "UTF-16");
   }
 }
 

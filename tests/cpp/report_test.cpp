@@ -6,7 +6,9 @@
 #include "batch/search.hpp"
 #include "draw/escape.hpp"
 #include "expect_error.hpp"
+#include "graph/file_io.hpp"
 #include "graphs.hpp"
+#include "remate/report.hpp"
 #include "report/occupancy.hpp"
 
 namespace remate {
@@ -27,9 +29,22 @@ TEST(Occupancy, RolesAddUpToTheSimulatedMemory) {
 
 TEST(Escape, ReplacesWhatAFileCannotHold) {
   EXPECT_EQ(xml_text("a\x01\xff\xed\xa0\x80é"), "a\\x01����é");
-  EXPECT_EQ(json_string("\n<\xc3"), "\"\\u000a\\u003c�\"");
+  EXPECT_EQ(json_string("\n<\xc3"), "\"\\n\\u003c�\"");
+  EXPECT_EQ(xml_text("\uffff<\ufffe"), "�&#60;�");
+  EXPECT_EQ(dot_string("é\t\""), "\"é \\\"\"");
   EXPECT_EQ(csv_field(" @a\"\r"), "\"' @a\"\"\\x0d\"");
   EXPECT_EQ(shorten("éééééééééé", 12), "é...ééé");
+}
+
+TEST(Plot, APngNeedsARasteriser) {
+  const Graph graph = chain_graph(4);
+  const Plan kept = plan(graph, {.kind = Budget::Kind::none}, {.solver = "keep-all"});
+  const std::filesystem::path path = std::filesystem::path(::testing::TempDir()) / "remate.png";
+  expect_error<InputError>([&] { save_plot(graph, kept, Plot::memory, path); }, "rasterise");
+  const auto first_word = [](const std::string& svg) { return svg.substr(0, 4); };
+  save_plot(graph, kept, Plot::memory, path, {.rasterise = first_word});
+  EXPECT_EQ(read_text(path), "<svg");
+  std::filesystem::remove(path);
 }
 
 // Twelve layers, with 100 bytes a sample in each tensor.

@@ -26,7 +26,7 @@ TEST(Windows, HoldNoMoreThanThePlansPeakInAnyOrder) {
   for (std::uint64_t seed = 0; seed < 20; ++seed) {
     const Graph graph = random_graph(30, seed);
     for (const char* budget : {"100%", "min"}) {
-      const Plan planned = plan(graph, parse_budget(budget));
+      const Plan planned = plan(graph, parse_budget(budget), {.time_limit = 0.05});
       std::vector<Step> starts = window_starts(graph, planned.steps);
       ASSERT_EQ(starts.front(), 0);
       starts.push_back(std::ssize(planned.steps));

@@ -26,7 +26,9 @@ def wheel(tmp_path_factory):
     run(sys.executable, "-m", "build", "--sdist", "--no-isolation", "--outdir", folder, ROOT)
     shutil.unpack_archive(next(folder.glob("*.tar.gz")), folder / "my source")
     source = next(folder.glob("my source/*"))
-    run(sys.executable, "-m", "build", "--wheel", "--outdir", folder, source)
+    # The other suites test the optimised core, and this one compiles far sooner without.
+    unoptimised = "--config-setting=cmake.define.CMAKE_CXX_FLAGS_RELEASE=-O0"
+    run(sys.executable, "-m", "build", "--wheel", unoptimised, "--outdir", folder, source)
     shutil.rmtree(source)
     return next(folder.glob("*.whl"))
 

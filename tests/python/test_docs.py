@@ -11,12 +11,17 @@ import pytest
 import remate
 from program import PROGRAM, output
 from sample_graphs import training_graph
-from samples import PAGES, ROOT, blocks, python_samples
+from samples import PAGES, ROOT, assert_is_sound, blocks, python_samples, run_sample
 
 
-@pytest.mark.parametrize("sample", python_samples(None))
-def test_python_sample(sample, tmp_path):
-    exec(sample, {"remate": remate, "graph": training_graph(tmp_path, 8)})
+@pytest.mark.parametrize("sample", python_samples(None, remate))
+def test_python_sample(sample, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    plans = run_sample(sample, {"graph": training_graph(tmp_path, 8)}, remate)
+    assert len(plans) == sample.count("remate.plan(")
+    for plan in plans:
+        assert_is_sound(plan)
+        assert len(plan.steps) > len(set(plan.steps))
 
 
 def test_command_lines(tmp_path, monkeypatch):

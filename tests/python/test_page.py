@@ -10,9 +10,6 @@ from selenium.webdriver import ActionChains, Keys
 import remate
 from sample_graphs import HOSTILE, hostile_plan, training_graph
 
-DRIVER = shutil.which("chromedriver")
-pytestmark = pytest.mark.skipif(not DRIVER, reason="needs the packages chromium, chromium-driver")
-
 
 class Page:
     def __init__(self, driver):
@@ -39,12 +36,15 @@ class Page:
 
 @pytest.fixture(scope="module")
 def driver():
+    path = shutil.which("chromedriver")
+    assert path, "run this through make, which fetches Chromium"
     options = webdriver.ChromeOptions()
+    options.binary_location = shutil.which("chromium") or ""
     options.add_argument("--headless")
     options.add_argument("--no-sandbox")  # CI runs as root
     options.add_argument("--disable-dev-shm-usage")
     options.add_argument("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE localhost")
-    with webdriver.Chrome(options, webdriver.ChromeService(DRIVER)) as chromium:
+    with webdriver.Chrome(options, webdriver.ChromeService(path)) as chromium:
         yield chromium
 
 

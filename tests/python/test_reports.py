@@ -5,7 +5,6 @@ import gzip
 import json
 import pickle
 import re
-import shutil
 import subprocess
 from pathlib import Path
 from xml.etree import ElementTree
@@ -34,13 +33,15 @@ def texts_of(svg):
 
 def test_the_memory_plot_draws_each_role_to_scale(plan):
     remate.plan(remate.Graph.load("graph.json"), solver="keep-all").plot("memory.PNG")
-    image = Image.open("memory.PNG")
+    image = Image.open("memory.PNG").convert("RGB")
     x = round(2 * (70 + (864 - 70) * 12.5 / 36))  # the peak's step
     column = [image.getpixel((x, y)) for y in range(140, image.height)]
     colours = [(0x4A, 0x6F, 0xA5), (0xA5, 0x8F, 0xC9), (0xED, 0xA1, 0x45), (0x5F, 0xB8, 0xA5)]
     heights = [column.count(colour) for colour in colours]
     per_byte = 600 / (1.03 * plan.plain_peak_bytes)
     assert heights == pytest.approx([size * per_byte for size in (1200, 2400, 1100, 13000)], abs=3)
+    title = image.convert("L").crop((0, 10, 400, 60))
+    assert title.getextrema()[0] < 64, "the title was not drawn"
 
 
 def test_the_schedule_plot_marks_each_run_in_its_stage(plan):
@@ -116,7 +117,6 @@ def test_hostile_names_stay_text(tmp_path):
     assert texts_of(Path("memory.svg").read_text())[0].endswith(HOSTILE[1])
 
 
-@pytest.mark.skipif(not shutil.which("dot"), reason="needs the package graphviz")
 def test_graphviz_reads_the_graph_with_its_names(tmp_path):
     graph, plan = hostile_plan(tmp_path)
     plan.save("plan.json")

@@ -127,7 +127,7 @@ def test_an_option_of_compile(option):
         model.compile("sgd", "mse", **{option: True})
     model.compile("sgd", "mse", **{option: False})
     model.train_on_batch(X, X)
-    assert limit.plan is not None
+    assert limit.plan.budget_bytes == 2**20
 
 
 def test_the_loss_of_a_step():

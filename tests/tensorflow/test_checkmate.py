@@ -151,7 +151,7 @@ def test_a_batch_of_unknown_size_in_a_traced_session(name):
             (results, peak), (expected, plain_peak) = (
                 run(each, x[:size], y[:size]) for each in (ours, plain)
             )
-            assert all(map(np.allclose, results, expected))
+            assert all(np.allclose(*pair) for pair in zip(results, expected, strict=True))
             assert peak < 0.85 * plain_peak
         if name == "lp":
             with pytest.raises(tf.errors.InvalidArgumentError, match="up to 4096"):

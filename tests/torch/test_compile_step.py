@@ -128,14 +128,15 @@ def test_capture_allocates_no_activations(tmp_path):
 
 
 SEVEN_BILLION = """
-import resource, torch, transformers, remate, remate.torch
+import re, torch, transformers, remate, remate.torch
 with torch.device("meta"):
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(use_cache=False))
 ids = torch.zeros(1, 2048, dtype=torch.long)
 graph = remate.torch.capture(model, None, input_ids=ids, labels=ids)
 floor = 2 * graph.resident_bytes  # the weights and their gradients
 plan = remate.plan(graph, (floor + graph.plain_peak_bytes) // 2)
-print(graph.resident_bytes, plan.overhead, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+most = re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]
+print(graph.resident_bytes, plan.overhead, most)
 """
 
 

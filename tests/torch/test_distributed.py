@@ -12,7 +12,7 @@ from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel
 
 import remate.torch
-from torch_checks import was_recomputed
+from torch_checks import differences, was_recomputed
 from torch_models import CLASSES, Branch, labels, tower
 
 BUDGET = 6_000_000
@@ -100,7 +100,7 @@ def check_on_this_rank(case):
     assert peak <= BUDGET < plain_peak, (case, peak, plain_peak)
     assert was_recomputed(plan), case
     assert collectives == plain_collectives > 0, case
-    assert all(map(torch.equal, state, expected)), case
+    assert differences(dict(enumerate(state)), dict(enumerate(expected))) == [], case
     assert not torch.equal(state[1], local(list(start.state_dict().values())[1])), case
 
 

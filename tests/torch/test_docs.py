@@ -6,7 +6,13 @@ import transformers
 from torch import nn
 
 import remate.torch
-from samples import python_samples
+from samples import (
+    assert_is_documented,
+    assert_is_sound,
+    budget_named_in,
+    python_samples,
+    run_sample,
+)
 from surface import assert_is_as_released
 from torch_models import labels, tower
 
@@ -14,27 +20,38 @@ from torch_models import labels, tower
 class Classifier(nn.Module):
     def __init__(self):
         super().__init__()
-        self.body = tower(2)
+        self.body = tower(6)
 
     def forward(self, x, labels=None):
         logits = self.body(x)
         return logits if labels is None else {"loss": nn.functional.cross_entropy(logits, labels)}
 
 
-@pytest.mark.parametrize("sample", python_samples("torch"))
+@pytest.mark.parametrize("sample", python_samples("torch", remate.torch))
 def test_sample(sample, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     model, x, y = Classifier(), torch.randn(64, 64), labels(64)
     optimizer, loss = torch.optim.AdamW(model.parameters()), nn.CrossEntropyLoss()
-    given = {"remate": remate, "transformers": transformers, "model": model, "x": x, "y": y}
+    given = {"transformers": transformers, "model": model, "x": x, "y": y}
     given |= {"optimizer": optimizer, "loss": loss, "criterion": loss, "batches": [(x, y)] * 2}
     given |= {"generator": model, "critic": tower(1)}
     given["scheduler"] = torch.optim.lr_scheduler.StepLR(optimizer, 1)
     given["step"] = remate.torch.compile_step(model, loss, optimizer, "min")
     given["data"] = [{"x": row, "labels": label} for row, label in zip(x, y, strict=True)]
     given["arguments"] = transformers.TrainingArguments(max_steps=2, save_strategy="no")
-    exec(sample, given)
+    results = run_sample(sample, given, remate.torch)
+    assert results
+    for result in results:
+        if isinstance(result, remate.torch.Limit):
+            loss(model(x), y).backward()
+        elif isinstance(result, remate.torch.Step):
+            assert result(x, y) > result(x, y)
+        else:
+            assert_is_sound(result)
+            continue
+        assert 0 < result.plan.peak_bytes < result.plan.budget_bytes == budget_named_in(sample)
 
 
-def test_public_names_are_as_released():
+def test_public_names_are_as_released_and_documented():
+    assert_is_documented(remate.torch)
     assert_is_as_released(remate.torch)

@@ -279,13 +279,15 @@ def test_the_command_names_what_is_wrong_with_a_config(config, words, tmp_path):
 
 
 LARGE = """
-import resource, torch, transformers, remate.torch
+import re, torch, transformers, remate.torch
+def most():  # getrusage would start from the parent's peak, which hides any growth
+    return 1024 * int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 with torch.device("meta"):
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=2))
 ids = torch.ones(16, 8192, dtype=torch.int64)
-before = resource.getrusage(0).ru_maxrss
+before = most()
 found = remate.torch.estimate(model, None, input_ids=ids, labels=ids, budget="min")
-print(found.smallest_budget, 1024 * (resource.getrusage(0).ru_maxrss - before))
+print(found.smallest_budget, most() - before)
 """
 
 

@@ -1,5 +1,6 @@
 """With `backend="inductor"` the budget holds, and only the rounding changes."""
 
+import json
 import operator
 
 import pytest
@@ -46,7 +47,7 @@ def test_fused_kernels_keep_the_budget_and_the_statistics(interface, monkeypatch
         train(ours.x, ours.y)
     kinds = {event.name for event in recording.events()}
     assert "aten::addmm" in kinds
-    assert not {"aten::silu", "aten::native_batch_norm"} <= kinds
+    assert not {each for each in kinds if "silu" in each or "batch_norm" in each}
 
 
 class Images(nn.Module):
@@ -66,7 +67,7 @@ class Images(nn.Module):
 
 @pytest.mark.devices("cpu")
 @pytest.mark.parametrize("interface", ["limit_memory", "compile_step"])
-def test_convolutions_run_channels_last_unseen(interface, monkeypatch):
+def test_convolutions_run_channels_last_unseen(interface, monkeypatch, tmp_path):
     monkeypatch.setattr("remate.torch._trace.fusion._LEAST_SHARE", 1)  # nothing compiles
     setup = Images(), torch.randn(32, 8, 32, 32), torch.randint(8, (32, 16, 16))
     eager, ours = (Trainee(*setup, lambda each: torch.optim.SGD(each, 0.1)) for _ in range(2))
@@ -78,8 +79,10 @@ def test_convolutions_run_channels_last_unseen(interface, monkeypatch):
 
     with torch.profiler.profile(record_shapes=True) as recording:
         train(ours.x, ours.y)
-    calls = [event for event in recording.events() if event.name == "aten::convolution"]
-    assert any(call.structured_input_strides[0][1] == 1 for call in calls)
+    recording.export_chrome_trace(str(tmp_path / "trace.json"))
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    calls = [event for event in events if event.get("name") == "aten::convolution"]
+    assert any(call["args"]["Input Strides"][0][1] == 1 for call in calls)
 
 
 def test_a_graph_break_and_an_unknown_backend_are_reported(capsys):

@@ -212,7 +212,7 @@ def test_an_interrupt_loses_no_weight_and_the_next_step_is_right(tmp_path):
     calls = Interrupter().run(ours._step_once)
     for at in random.Random(0).sample(range(1, int(0.95 * calls)), 30):
         before = copy.deepcopy(ours.models[0].state_dict())
-        with contextlib.suppress(KeyboardInterrupt):
+        with pytest.raises(KeyboardInterrupt):
             Interrupter(at).run(ours._step_once)
         # An update may have been cut short, as it may be without Remate.
         for name, weight in ours.models[0].state_dict().items():

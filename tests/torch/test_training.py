@@ -193,5 +193,4 @@ def test_impossible_budget_changes_nothing_and_names_one_that_works(interface):
         trainee.budgeted(interface, "1MB")[0](trainee.x, trainee.y)
     assert torch.equal(torch.get_rng_state(), random_state)
     assert differences(trainee.model.state_dict(), setup[0].state_dict()) == []
-    assert all(map(torch.equal, trainee.model.parameters(), setup[0].parameters()))
     check(interface, setup, caught.value.smallest_budget)

@@ -50,7 +50,16 @@ def _with_batch(spec: Any, batch_size: int) -> Any:
 def dfgraph_from_tf_function(fn: Any, batch_size: int | None = None) -> DFGraph:
     """The graph of a concrete function, with each op's time and workspace measured.
 
-    A batch size that the function leaves open is `batch_size`, or else 1, as in Checkmate.
+    Args:
+        fn: The concrete function.
+        batch_size: For a first dimension that it leaves open. By default it is 1, as in Checkmate.
+
+    Raises:
+        TypeError: If `fn` is not a concrete function.
+        UnsupportedError: For an op or a loop whose memory cannot be sized, which it names.
+
+    Example:
+        >>> g = remate.checkmate.dfgraph_from_tf_function(concrete, 256)
     """
     subject, capturer = _subject(fn), Capturer()
     signature = fn.structured_input_signature
@@ -86,6 +95,19 @@ def edit_graph(fxn: Any, op_dict: Any, schedule: Schedule | None) -> PlannedFunc
     """A callable that computes what the concrete function does, in the schedule's order.
 
     For a batch of another size, the schedule's solver runs again.
+
+    Args:
+        fxn: The concrete function, or another trace of the same one.
+        op_dict: That of its graph.
+        schedule: That of a solver's feasible result.
+
+    Raises:
+        TypeError, ValueError: If the three do not belong together.
+
+    Example:
+        >>> g = remate.checkmate.dfgraph_from_tf_function(concrete, 256)
+        >>> schedule = remate.checkmate.solve_chen_sqrtn(g).schedule
+        >>> planned = remate.checkmate.edit_graph(concrete, g.op_dict, schedule)
     """
     subject = _subject(fxn)
     if not isinstance(op_dict, _Origin):
@@ -130,9 +152,21 @@ def compile_tf2(
 ) -> Step:
     """A training step within `budget`, which returns `(predictions, loss)`.
 
-    A spec is a `tf.TensorSpec` or an example batch. Where both give full shapes the step is
-    planned at once, and otherwise on its first call. `kwargs` go to the scheduler, which by default
-    is Remate's planner and takes `time_limit`, `seed` and `verbose`.
+    Args:
+        model, loss, optimizer, budget: As for `remate.tensorflow.compile_step`.
+        input_spec, label_spec: Each a `tf.TensorSpec` or an example batch. With full shapes the
+            step is planned at once, and otherwise on its first call.
+        scheduler: A `solve_` function, or your own `scheduler(g, budget, **kwargs)`. By default it
+            is Remate's planner.
+        **kwargs: For the scheduler. The default takes `time_limit`, `seed` and `verbose`.
+
+    Raises:
+        BudgetError: If the schedule does not fit.
+        UnsupportedError: For an op or a loop whose memory cannot be sized, which it names.
+
+    Example:
+        >>> step = remate.checkmate.compile_tf2(model, loss, optimizer, x, y, budget="8GiB")
+        >>> predictions, value = step(x, y)
     """
     choose_plan: ChoosePlan
     if scheduler is None:

@@ -26,7 +26,17 @@ def _unknown(what: str, name: str, known: Iterable[str]) -> ValueError:
 
 
 def platform_memory(platform: str) -> int:
-    """The bytes of GPU memory that Checkmate's paper takes for an AWS instance type."""
+    """The bytes of GPU memory that Checkmate's paper takes for an AWS instance type.
+
+    Args:
+        platform: The type, with no dot in its name.
+
+    Raises:
+        ValueError: For an unknown one, with a list of those that are known.
+
+    Example:
+        >>> remate.checkmate.platform_memory("p2xlarge")
+    """
     if platform not in _GPU_BYTES:
         raise _unknown("platform", platform, _GPU_BYTES)
     return _GPU_BYTES[platform]
@@ -50,7 +60,20 @@ def get_keras_model(
     num_classes: int = 1000,
     pretrained: bool = False,
 ) -> Any:
-    """A classifier that ends in a softmax: "test", "linearN" or one of `keras.applications`."""
+    """A classifier that ends in a softmax.
+
+    Args:
+        model_name: "test", "linearN" for a chain of N layers, or one of `keras.applications`.
+        input_shape: Of one image.
+        num_classes: The size of its output.
+        pretrained: True loads an application's weights for ImageNet.
+
+    Raises:
+        ValueError: For an unknown name, or a model with no pretrained weights.
+
+    Example:
+        >>> remate.checkmate.get_keras_model("linear4", (32, 32, 3), 10)
+    """
     shape = (224, 224, 3) if input_shape is None else tuple(input_shape)
     if model_name in _APPLICATIONS:
         weights = "imagenet" if pretrained else None

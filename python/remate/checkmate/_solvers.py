@@ -132,17 +132,52 @@ def _candidates(use_actuation_points: bool) -> str:
 
 
 def solve_checkpoint_all(g: DFGraph) -> ScheduledResult:
-    """The solver `keep-all`."""
+    """Keep every activation: the solver `keep-all`.
+
+    Args:
+        g: A graph from `dfgraph_from_tf_function`.
+
+    Returns:
+        A result. If no schedule fits, it is not `feasible` and its `error` says why.
+
+    Example:
+        >>> g = remate.checkmate.dfgraph_from_tf_function(concrete, 256)
+        >>> result = remate.checkmate.solve_checkpoint_all(g)
+    """
     return _solve(g, "keep-all")
 
 
 def solve_checkpoint_last_node(g: DFGraph) -> ScheduledResult:
-    """The solver `keep-none`."""
+    """Keep no activation: the solver `keep-none`.
+
+    Args:
+        g: A graph from `dfgraph_from_tf_function`.
+
+    Returns:
+        A result. If no schedule fits, it is not `feasible` and its `error` says why.
+
+    Example:
+        >>> g = remate.checkmate.dfgraph_from_tf_function(concrete, 256)
+        >>> result = remate.checkmate.solve_checkpoint_last_node(g)
+    """
     return _solve(g, "keep-none")
 
 
 def solve_chen_sqrtn(g: DFGraph, use_actuation_points: bool = True) -> ScheduledResult:
-    """The solver `chen-sqrt`, on articulation points or else on the linearised graph."""
+    """Keep about the square root of the activations: the solver `chen-sqrt`.
+
+    Args:
+        g: A graph from `dfgraph_from_tf_function`.
+        use_actuation_points: True keeps only articulation points, and False treats the graph as a
+            chain.
+
+    Returns:
+        A result. If no schedule fits, it is not `feasible` and its `error` says why.
+
+    Example:
+        >>> g = remate.checkmate.dfgraph_from_tf_function(concrete, 256)
+        >>> result = remate.checkmate.solve_chen_sqrtn(g)
+    """
     return _solve(g, "chen-sqrt", candidates=_candidates(use_actuation_points))
 
 
@@ -151,7 +186,21 @@ def solve_chen_greedy(
     segment_mem_B: float | None = None,
     use_actuation_points: bool = True,
 ) -> ScheduledResult:
-    """The solver `chen-greedy`. Without a segment size it takes the one with the lowest peak."""
+    """Keep an activation every so many bytes: the solver `chen-greedy`.
+
+    Args:
+        g: A graph from `dfgraph_from_tf_function`.
+        segment_mem_B: Those bytes. By default it takes the size with the lowest peak.
+        use_actuation_points: True keeps only articulation points, and False treats the graph as a
+            chain.
+
+    Returns:
+        A result. If no schedule fits, it is not `feasible` and its `error` says why.
+
+    Example:
+        >>> g = remate.checkmate.dfgraph_from_tf_function(concrete, 256)
+        >>> result = remate.checkmate.solve_chen_greedy(g)
+    """
     size = None if segment_mem_B is None else int(segment_mem_B)
     return _solve(
         g, "chen-greedy", segment_bytes=size, candidates=_candidates(use_actuation_points)
@@ -159,7 +208,19 @@ def solve_chen_greedy(
 
 
 def solve_griewank(g: DFGraph, budget: Budget) -> ScheduledResult:
-    """The solver `revolve`. A number up to 1,000 counts snapshots, and any other budget bytes."""
+    """Follow the binomial schedule for a chain: the solver `revolve`.
+
+    Args:
+        g: A graph from `dfgraph_from_tf_function`.
+        budget: A number up to 1,000 counts snapshots, and any other budget bytes.
+
+    Returns:
+        A result. If no schedule fits, it is not `feasible` and its `error` says why.
+
+    Example:
+        >>> g = remate.checkmate.dfgraph_from_tf_function(concrete, 256)
+        >>> result = remate.checkmate.solve_griewank(g, 4)
+    """
     if not isinstance(budget, str) and budget <= 1000:
         return _solve(g, "revolve", snapshots=int(budget))
     return _solve(g, "revolve", budget)
@@ -176,10 +237,21 @@ def solve_ilp_gurobi(
     solver_cores: int | None = None,
     print_to_console: bool = False,
 ) -> ScheduledResult:
-    """The solver `milp`, on HiGHS.
+    """Solve Checkmate's integer program, on HiGHS: the solver `milp`.
 
-    It makes its own warm start, and runs on one core until the optimum or `time_limit`. So
-    `seed_s`, `approx`, `eps_noise` and `solver_cores`, which only speed up Gurobi, do nothing.
+    Args:
+        g: A graph from `dfgraph_from_tf_function`.
+        budget: Bytes, or any other spelling of a budget.
+        time_limit: In seconds. By default it runs to the optimum.
+        print_to_console: True prints the outcome.
+        seed_s, approx, eps_noise, solver_cores: They only speed up Gurobi, and do nothing.
+
+    Returns:
+        A result. If no schedule fits, it is not `feasible` and its `error` says why.
+
+    Example:
+        >>> g = remate.checkmate.dfgraph_from_tf_function(concrete, 256)
+        >>> result = remate.checkmate.solve_ilp_gurobi(g, "100%", time_limit=5)
     """
     return _announced(_solve(g, "milp", budget, time_limit=time_limit), print_to_console)
 
@@ -195,7 +267,23 @@ def solve_approx_lp_deterministic_05_threshold(
     solver_cores: int | None = None,
     print_to_console: bool = False,
 ) -> ScheduledResult:
-    """The solver `lp-rounding` at a threshold of 0.5. The arguments are `solve_ilp_gurobi`'s."""
+    """Round the relaxed program at 0.5: the solver `lp-rounding`.
+
+    Args:
+        g: A graph from `dfgraph_from_tf_function`.
+        budget: Bytes, or any other spelling of a budget.
+        time_limit: In seconds. By default it runs to the optimum.
+        print_to_console: True prints the outcome.
+        seed_s, approx, eps_noise, solver_cores: They only speed up Gurobi, and do nothing.
+
+    Returns:
+        A result. If no schedule fits, it is not `feasible` and its `error` says why.
+
+    Example:
+        >>> g = remate.checkmate.dfgraph_from_tf_function(concrete, 256)
+        >>> solve = remate.checkmate.solve_approx_lp_deterministic_05_threshold
+        >>> result = solve(g, "100%")
+    """
     result = _solve(g, "lp-rounding", budget, threshold=0.5, time_limit=time_limit)
     return _announced(result, print_to_console)
 
@@ -207,7 +295,25 @@ def solve_checkmate_cvxpy(
     solver_override: object = None,
     verbose: bool = True,
 ) -> ScheduledResult:
-    """The solver `lp-rounding`, at the best of these thresholds. It always runs on HiGHS."""
+    """Round the relaxed program at the best of several thresholds: the solver `lp-rounding`.
+
+    Args:
+        g: A graph from `dfgraph_from_tf_function`.
+        budget: Bytes, or any other spelling of a budget.
+        rounding_thresholds: Each between 0 and 1.
+        solver_override: It does nothing, since the solver is always HiGHS.
+        verbose: True prints the outcome.
+
+    Returns:
+        A result. If no schedule fits, it is not `feasible` and its `error` says why.
+
+    Raises:
+        ValueError: If there is no threshold.
+
+    Example:
+        >>> g = remate.checkmate.dfgraph_from_tf_function(concrete, 256)
+        >>> result = remate.checkmate.solve_checkmate_cvxpy(g, "100%")
+    """
     if not rounding_thresholds:
         raise ValueError("rounding_thresholds is empty")
     results = [_solve(g, "lp-rounding", budget, threshold=each) for each in rounding_thresholds]
@@ -222,7 +328,20 @@ def _announced(result: ScheduledResult, aloud: bool) -> ScheduledResult:
 
 
 def plot_schedule(sched_result: ScheduledResult, *, save_file: str | os.PathLike[str]) -> None:
-    """Draw which op runs in which stage, as .png or .svg."""
+    """Draw which op runs in which stage.
+
+    Args:
+        sched_result: A solver's result.
+        save_file: A name that ends in .png or .svg.
+
+    Raises:
+        ValueError: If the result is not feasible, or the name has another ending.
+
+    Example:
+        >>> g = remate.checkmate.dfgraph_from_tf_function(concrete, 256)
+        >>> result = remate.checkmate.solve_chen_sqrtn(g)
+        >>> remate.checkmate.plot_schedule(result, save_file="schedule.svg")
+    """
     if sched_result.plan is None:
         raise ValueError(f"an infeasible result has no schedule to draw: {sched_result.error}")
     sched_result.plan.plot(save_file, "schedule")

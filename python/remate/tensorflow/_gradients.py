@@ -55,9 +55,24 @@ def gradients(
 ) -> list[Any]:
     """`tf.gradients`, keeping only some activations and recomputing the others.
 
-    `checkpoints` says which to keep: "collection" (the graph's collection "checkpoints"),
-    "memory", "speed" or a list of tensors. With a `budget` the planner chooses instead; it needs
-    `batch_size` if the graph leaves that open. `kwargs` go to `tf.gradients`.
+    Args:
+        ys, xs, grad_ys, **kwargs: As for `tf.gradients`.
+        checkpoints: What to keep: "collection" for the graph's collection "checkpoints", "memory",
+            "speed" or a list of tensors.
+        budget: With one, the planner chooses in place of `checkpoints`.
+        batch_size: For a budget, if the graph leaves the first dimension open.
+        verbose: As for `limit_memory`.
+
+    Raises:
+        BudgetError: If no plan fits the budget.
+        UnsupportedError: For `tf.compat.v1` control flow.
+        TypeError, ValueError: If `checkpoints` is none of the above.
+
+    Example:
+        >>> @tf.function
+        ... def saliency(x):
+        ...     return remate.tensorflow.gradients(model(x), [x], checkpoints="memory")
+        >>> (gradient,) = saliency(x)
     """
     if isinstance(checkpoints, str):
         if checkpoints not in _RULES:

@@ -257,10 +257,27 @@ def limit_memory(
 ) -> Limit:
     """Change a Keras model in place, so that `fit` and `train_on_batch` stay within `budget`.
 
-    Call it before or after `compile`. What the input pipeline holds counts. `reserve` is set aside
-    for other tensors, over all local replicas. The other arguments are those of `compile_step`.
-    Training the model under a `GradientTape` of your own raises `UnsupportedError`, unless that
-    step is planned with `function`.
+    Call it before or after `compile`. What the input pipeline holds counts.
+
+    Args:
+        model: A Keras 3 model on the TensorFlow backend.
+        budget: Bytes, a size such as "8GiB", a share of the plain peak such as "50%", "min", or
+            "auto" for what is free.
+        reserve: Room for other tensors that you hold, over all local replicas.
+        verbose: 0 prints nothing, 1 the plan for the largest batch so far, and 2 every plan.
+        time_limit, seed: For the planner. The limit is in seconds.
+
+    Returns:
+        The limit, which has the latest plan and can be removed. You need not keep it.
+
+    Raises:
+        BudgetError: From `fit`, if no plan fits. No weight has changed.
+        UnsupportedError: For `jit_compile=True`, for an op that cannot be sized, and for training
+            the model under a `GradientTape` of your own, outside `function`.
+
+    Example:
+        >>> limit = remate.tensorflow.limit_memory(model, "8GiB")
+        >>> model.fit(x, y)
     """
     check_backend()
     if not isinstance(model, keras.Model):

@@ -162,7 +162,18 @@ def function(
 ) -> Any:
     """Like `tf.function`, but a call's tensors, its variables included, fit in `budget`.
 
-    Without `fn` it is a decorator. The other arguments are those of `compile_step`.
+    Args:
+        fn: The function to trace. Without it, the result is a decorator.
+        budget, verbose, time_limit, seed: As for `limit_memory`.
+
+    Raises:
+        BudgetError: From a call, if no plan fits. No variable has changed.
+        UnsupportedError: For an op or a loop whose memory cannot be sized, which it names.
+        TypeError: If `fn` is not callable.
+
+    Example:
+        >>> predict = remate.tensorflow.function(lambda x: model(x), "8GiB")
+        >>> predictions = predict(x)
     """
     if fn is None:
         return functools.partial(

@@ -115,11 +115,27 @@ def compile_step(
 ) -> Step:
     """Make a training step whose tensors, weights and optimizer state included, fit in `budget`.
 
-    `loss` is called as `loss(y, predictions)`. It may be a list or dict with a loss for each
-    output, or None if the model computes its own. `budget` is bytes, "8GiB", "50%", "min" or
-    "auto". The step plans on its first call, and again for each new shape of batch; `time_limit`
-    and `seed` go to the planner, and so do the times in `costs`, a `profile` of this step.
-    `verbose=0` prints nothing.
+    The step plans on its first call, and again for each new shape of batch.
+
+    Args:
+        model: The Keras model to train.
+        loss: A Keras loss, its name or a `loss(y, predictions)`. A list or dict has one for each
+            output. With None the model computes its own.
+        optimizer: A Keras optimizer or its name.
+        budget, verbose, time_limit, seed: As for `limit_memory`.
+        predictions: True makes the step return `(predictions, loss)`.
+        costs: A `profile` of this step, whose times the planner then uses.
+
+    Returns:
+        The step. Call it with `x`, `y` and any sample weights.
+
+    Raises:
+        BudgetError: From the step, if no plan fits. No weight has changed.
+        UnsupportedError: For an op or a loop whose memory cannot be sized, which it names.
+
+    Example:
+        >>> step = remate.tensorflow.compile_step(model, loss, optimizer, "8GiB")
+        >>> value = step(x, y)
     """
     if optimizer is None:
         raise TypeError("compile_step needs a Keras optimizer, not None")
@@ -131,10 +147,21 @@ def compile_step(
 def capture(
     model: Any, loss: Any, *args: Any, optimizer: Any = None, probe: bool = False, **kwargs: Any
 ) -> _core.Graph:
-    """The graph of forward, loss and backward on a batch of arrays or `tf.TensorSpec`s.
+    """The graph of forward, loss and backward, for `remate.plan` or the command line.
 
-    With `optimizer` it includes the state and the update. Costs are estimated from shapes and
-    no op runs, unless `probe` asks to measure each distinct one.
+    Args:
+        model, loss: As for `compile_step`.
+        *args, **kwargs: A batch of arrays or `tf.TensorSpec`s.
+        optimizer: The object or its name. The graph then has its state and its update.
+        probe: True measures each distinct op. Otherwise no op runs, costs are estimated from
+            shapes, and there is no workspace.
+
+    Raises:
+        UnsupportedError: For an op or a loop whose memory cannot be sized, which it names.
+
+    Example:
+        >>> graph = remate.tensorflow.capture(model, loss, x, y)
+        >>> graph.save("graph.json")
     """
     training = make_training(model, loss, optimizer)
     batch = _make_batch(training, args, kwargs)

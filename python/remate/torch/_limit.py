@@ -224,16 +224,34 @@ def limit_memory(
 ) -> Limit:
     """Keep each training step of `model` within `budget`: forward, loss, backward and update.
 
-    A list of models shares one budget. That is bytes, "8GiB", "50%", "min" or "auto". It also
-    covers the optimizers, which Remate finds; until one exists, `optimizer` (an object or a name)
-    stands in. `reserve` is for tensors that you hold outside the step. With `offload`, a folder or
-    "cpu" for a GPU's host, the plan may also move weights, optimizer state and activations there.
+    A step begins when any module of the model is called with gradients on, and is planned when
+    backward is called. An earlier limit on the model is replaced.
 
-    A step begins when any module of the model is called with gradients on. It is planned when
-    backward is called, which raises BudgetError if nothing fits; `time_limit` and `seed` go to the
-    planner. Two options change the rounding: `exact=False` lets wide layers run a tile of tokens at
-    a time, and `backend="inductor"` fuses kernels. `verbose=0` prints nothing. An earlier limit on
-    the model is replaced.
+    Args:
+        model: A module, or a list of modules that share the budget. It is not changed.
+        budget: Bytes, a size such as "8GiB", a share of the plain peak such as "50%", "min", or
+            "auto" for what is free.
+        optimizer: Remate finds the real ones. Until one exists, this object or name stands in.
+        reserve: Room for tensors that you hold outside the step.
+        offload: A folder, or "cpu" for a GPU, to which weights, optimizer state and activations may
+            move.
+        exact: False lets wide layers run a tile of tokens at a time, which changes the rounding.
+        backend: "inductor" fuses kernels, which changes the rounding.
+        verbose: 0 prints nothing, 1 the plan for the largest batch so far, and 2 every plan.
+        time_limit, seed: For the planner. The limit is in seconds.
+
+    Returns:
+        The limit, which has the latest plan and can be removed. You need not keep it.
+
+    Raises:
+        BudgetError: From `backward`, if no plan fits. No weight has changed.
+        UnsupportedError: Here or in a step, for what Remate cannot measure or repeat.
+        TypeError, ValueError: For an argument that is none of the above.
+
+    Example:
+        >>> limit = remate.torch.limit_memory(model, "8GiB")
+        >>> loss(model(x), y).backward()
+        >>> optimizer.step()
     """
     members = _members_of(model)
     if isinstance(optimizer, str):

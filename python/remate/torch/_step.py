@@ -220,14 +220,29 @@ def compile_step(
 ) -> Step:
     """Make a training step whose tensors, weights and optimizer state included, fit in `budget`.
 
-    One call does `zero_grad`, forward, `loss(predictions, y)`, backward, clipping to
-    `max_grad_norm` and `optimizer.step`. An optimizer's name stands for one with its defaults.
-    With `loss=None` the model computes its own. `budget` is
-    bytes, "8GiB", "50%", "min" or "auto". The step plans on its first call, and again for each new
-    shape; `time_limit` and `seed` go to the planner, and so do the times in `costs`, a `profile`
-    of this step. Two options change the rounding: `exact=False` saves more memory, and
-    `backend="inductor"` fuses kernels. `offload` is as for `limit_memory`.
-    `verbose=0` prints nothing.
+    One call does `zero_grad`, forward, the loss, backward and `optimizer.step`. The step plans on
+    its first call, and again for each new shape.
+
+    Args:
+        model: The module to train.
+        loss: Called as `loss(predictions, y)`. With None the model returns its own loss.
+        optimizer: The object, or the name of one to make with its defaults.
+        budget, offload, exact, backend, verbose, time_limit, seed: As for `limit_memory`.
+        max_grad_norm: Clips the gradients, as `clip_grad_norm_` does.
+        predictions: True makes the step return `(predictions, loss)`.
+        costs: A `profile` of this step, whose times the planner then uses.
+
+    Returns:
+        The step. Call it with the inputs and then `y`.
+
+    Raises:
+        BudgetError: From the step, if no plan fits. No weight has changed.
+        UnsupportedError: From the step, for gradient hooks and for what `limit_memory` refuses.
+        TypeError, ValueError: For an argument that is none of the above.
+
+    Example:
+        >>> step = remate.torch.compile_step(model, loss, optimizer, "8GiB")
+        >>> value = step(x, y)
     """
     check_arguments(model, loss)
     if isinstance(optimizer, str):

@@ -176,7 +176,17 @@ def span(name: str) -> Any:
 
 
 def measure(function: Callable[[], object]) -> Measurement:
-    """Call `function` once, and report the allocator's peak above its level on entry."""
+    """Call `function` once, and report the allocator's peak above its level on entry.
+
+    Args:
+        function: It takes no arguments.
+
+    Raises:
+        UnsupportedError: If TensorFlow's profiler is running.
+
+    Example:
+        >>> remate.tensorflow.measure(lambda: model(x)).added_bytes
+    """
     with record(uncut=False) as pieces:  # the function may wait for a thread that plans
         start = time.perf_counter()
         function()
@@ -189,7 +199,22 @@ def measure(function: Callable[[], object]) -> Measurement:
 def peak_memory(run_metadata: Any) -> dict[str, int]:
     """The most bytes that one traced `Session.run` had allocated at once, for each device.
 
-    The keys are "/cpu:0", "/gpu:0" and so on.
+    Args:
+        run_metadata: Filled in by a run with `FULL_TRACE`.
+
+    Returns:
+        The bytes by "/cpu:0", "/gpu:0" and so on.
+
+    Raises:
+        ValueError: If it holds no allocations.
+
+    Example:
+        >>> v1 = tf.compat.v1
+        >>> options = v1.RunOptions(trace_level=v1.RunOptions.FULL_TRACE)
+        >>> metadata = v1.RunMetadata()
+        >>> with tf.Graph().as_default(), v1.Session() as session:
+        ...     session.run(tf.random.normal([1000, 1000]), None, options, metadata)
+        >>> remate.tensorflow.peak_memory(metadata)
     """
     changes: dict[str, list[tuple[int, int]]] = defaultdict(list)
     for device in run_metadata.step_stats.dev_stats:

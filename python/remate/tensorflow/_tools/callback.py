@@ -16,10 +16,18 @@ from remate.tensorflow._memory.snapshot import bytes_of
 
 
 class MemoryLogger(keras.callbacks.Callback):  # type: ignore[misc]
-    """Every `every` training steps, logs the step's peak memory and the mean step time.
+    """Logs a step's peak memory and the mean step time, with or without a budget.
 
-    It works with or without a budget. The figures are printed unless `verbose` is 0, kept in
-    `history`, and written to `log_dir` for TensorBoard.
+    Args:
+        every: The training steps between two entries, which are kept in `history`.
+        log_dir: A folder in which to write them for TensorBoard.
+        verbose: 0 prints nothing.
+
+    Raises:
+        ValueError: If `every` is not a positive integer.
+
+    Example:
+        >>> model.fit(data, callbacks=[remate.tensorflow.MemoryLogger(every=2)])
     """
 
     def __init__(

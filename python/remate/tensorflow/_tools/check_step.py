@@ -74,9 +74,24 @@ class _Trial:
 
 
 def check_step(step: Step, *args: Any, **kwargs: Any) -> StepCheck:
-    """Check the three promises for a step from `compile_step`, on a batch that it takes.
+    """Check the three promises for a step from `compile_step`.
 
     It trains two steps as planned and two plainly, and then puts every variable back as it was.
+
+    Args:
+        step: The step to check.
+        *args, **kwargs: A batch that it takes.
+
+    Returns:
+        The findings, which are true only if all three promises were seen to hold.
+
+    Raises:
+        BudgetError: If the step does not fit its own budget.
+        UnsupportedError: For what `compile_step` refuses, and under a `tf.distribute` strategy.
+
+    Example:
+        >>> step = remate.tensorflow.compile_step(model, loss, optimizer, "8GiB")
+        >>> assert remate.tensorflow.check_step(step, x, y)
     """
     if not isinstance(step, Step):
         raise TypeError(f"check_step takes a step from compile_step, not {type(step).__name__}")

@@ -74,7 +74,7 @@ def estimate(
         UnsupportedError: For what `compile_step` refuses, and under a `tf.distribute` strategy.
 
     Example:
-        >>> estimate(make_model, "mse", tf.TensorSpec((64, 100)), tf.TensorSpec((64, 1))).fits
+        >>> remate.tensorflow.estimate(model, loss, x, y, budget="24GiB").fits
     """
     is_here = _is_here(device)
     if str(budget).strip().lower() == "auto":

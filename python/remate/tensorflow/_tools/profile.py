@@ -115,9 +115,22 @@ def profile(
 ) -> _core.Profile:
     """Measure the time and memory of each op and layer, and leave the model as it was.
 
-    It times `steps` training steps within `budget`, after the first and `warmup` more. `optimizer`
-    is by default the one that the model was compiled with, or SGD. With neither a loss nor an
-    optimizer it times inference, and `model` may be any function that `tf.function` can trace.
+    With neither a loss nor an optimizer it times inference, and `model` may be any function.
+
+    Args:
+        model, loss, budget: As for `compile_step`.
+        *args, **kwargs: A batch, as the step from `compile_step` takes it.
+        optimizer: The object or its name. By default it is the model's own, or SGD.
+        steps: How many are timed.
+        warmup: How many run untimed after the first.
+
+    Raises:
+        BudgetError: If no plan fits.
+        UnsupportedError: For what `compile_step` refuses, and under a `tf.distribute` strategy.
+
+    Example:
+        >>> found = remate.tensorflow.profile(model, loss, x, y, steps=2)
+        >>> found.top(3, by="memory")
     """
     check_counts(steps, warmup)
     planner = make_planner(budget, 0, None, 0)

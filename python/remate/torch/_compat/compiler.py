@@ -53,9 +53,9 @@ _IS_CAPTURING = [
 _PICKS = ("getitem", "select")
 # Other names under which Dynamo records a call, and which reach the same kernel.
 _SYNONYMS = {"new": "new_empty", "new_tensor": "tensor", "type": "to"}
-_KERNEL_SWITCHES = [
-    getattr(torch._C, f"_get_{name}_enabled")
-    for name in ("cudnn", "mkldnn", "cudnn_sdp", "flash_sdp", "math_sdp", "mem_efficient_sdp")
+_ATTENTION_SWITCHES = [
+    getattr(torch.backends.cuda, f"{name}_sdp_enabled")
+    for name in ("cudnn", "flash", "math", "mem_efficient")
 ]
 
 Replacements = list[tuple[Any, str, Any]]
@@ -100,7 +100,8 @@ class Settings:
 
 def unguarded_settings() -> tuple[Any, ...]:
     """They choose among kernels while a call is traced, and Dynamo does not notice a change."""
-    return (*(get() for get in _KERNEL_SWITCHES), *torch._C._get_sdp_priority_order())
+    libraries = torch.backends.cudnn.enabled, torch.backends.mkldnn.enabled
+    return *libraries, *(get() for get in _ATTENTION_SWITCHES), *torch._C._get_sdp_priority_order()
 
 
 def watcher() -> str | None:

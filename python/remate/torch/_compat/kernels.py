@@ -12,12 +12,8 @@ Accessors = tuple[Callable[[], Any], Callable[[Any], Any]]
 """A setting's getter and setter."""
 
 
-def _set_deterministic(mode: bool) -> None:
-    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
-    torch._C._set_deterministic_algorithms(mode, warn_only=warn_only)
-
-
 def _of_libraries(flags: list[str], backend: str) -> list[Accessors]:
+    """They are read for most ops, and `torch.backends` would take several times as long."""
     precision = torch._C._get_fp32_precision_getter, torch._C._set_fp32_precision_setter
     return [
         *((getattr(torch._C, f"_get_{name}"), getattr(torch._C, f"_set_{name}")) for name in flags),
@@ -34,10 +30,10 @@ def _of_libraries(flags: list[str], backend: str) -> list[Accessors]:
 with interfaces_of_this_release():
     _ELEMENTWISE: list[Accessors] = [
         # An LSTM's kernel makes what backward needs only if gradients are on.
-        (torch.is_grad_enabled, torch._C._set_grad_enabled),
+        (torch.is_grad_enabled, torch.set_grad_enabled),
         (torch.get_default_dtype, torch.set_default_dtype),
         (torch.get_num_threads, torch.set_num_threads),
-        (torch._C._get_deterministic_algorithms, _set_deterministic),
+        (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
     ]
     _CPU = _of_libraries(["mkldnn_enabled", "mkldnn_deterministic", "nnpack_enabled"], "mkldnn")
     _CUDA = _of_libraries(["cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic"], "cuda")

@@ -203,11 +203,23 @@ def never_compile(function: Callable[..., Any], *, inside: bool = True) -> None:
     set_code_exec_strategy(function.__code__, _FrameExecStrategy(_FrameAction.SKIP, below))
 
 
-@functools.cache
-def let_export_pass_hooks() -> None:
-    """Under any global hook, Dynamo must inline strict export's wrapper, and would refuse to."""
-    trace_rules.MOD_INLINELIST.add("torch._dynamo.functional_export")  # type: ignore[attr-defined]
-    trace_rules.get_mod_inlinelist.cache_clear()
+class ExportPass:
+    """Under any global hook, Dynamo must inline strict export's wrapper, and would refuse to.
+
+    It may until `remove` is called, which is when the hooks go.
+    """
+
+    _WRAPPER = "torch._dynamo.functional_export"
+    _inlined: set[str] = trace_rules.MOD_INLINELIST  # type: ignore[attr-defined]
+
+    def __init__(self) -> None:
+        self._added = {self._WRAPPER} - self._inlined
+        self._inlined |= self._added
+        trace_rules.get_mod_inlinelist.cache_clear()
+
+    def remove(self) -> None:
+        self._inlined -= self._added
+        trace_rules.get_mod_inlinelist.cache_clear()
 
 
 break_graph = torch._dynamo.graph_break

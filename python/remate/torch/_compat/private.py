@@ -85,10 +85,6 @@ def selecting_everything() -> contextlib.AbstractContextManager[Any]:
     return _config.patch(meta_nonzero_assume_all_nonzero=True)  # type: ignore[attr-defined,no-any-return]
 
 
-def has_native_bfloat16() -> bool:
-    return bool(torch.cpu._is_avx512_bf16_supported())
-
-
 def generator_id(generator: torch.Generator) -> int:
     """An op is handed a new Python object for the same generator."""
     return int(generator._cdata)  # type: ignore[attr-defined]
@@ -219,7 +215,7 @@ def attach(node: Any, value: object) -> None:
 def runs_foreign_code(node: Any) -> bool:
     """Whether it is a custom Function's, in Python or in C++."""
     is_custom = node.name().startswith("torch::autograd::CppNode")
-    return is_custom or isinstance(node, torch._C._FunctionBase)
+    return is_custom or isinstance(node, torch.autograd.function.BackwardCFunction)
 
 
 def function_name(node: Any) -> str:

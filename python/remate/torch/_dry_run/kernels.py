@@ -123,7 +123,8 @@ def _assumed_workspace(
         copies = sum(each.nbytes for each in inputs[-2:] if not _has_blas_layout(each))
         if is_gpu or inputs[-1].itemsize > 2:
             return copies
-        return copies + blocks + (0 if private.has_native_bfloat16() else 2 * made_bytes)
+        is_native = torch.cpu.get_capabilities().get("avx512_bf16")
+        return copies + blocks + (0 if is_native else 2 * made_bytes)
     if "scaled_dot_product" in kind:  # backward sums the queries' gradient in float32
         return blocks + (4 * inputs[0].numel() if "backward" in kind else 0)
     if kind.endswith("_backward") and kind.split("_")[0] in ("slice", "select", "embedding"):

@@ -254,7 +254,17 @@ def measure(
 ) -> Measurement:
     """Call `function` once, and report the allocator's peak above its level on entry.
 
-    `device` is the current CUDA device if this process has put tensors there, and else the CPU.
+    Args:
+        function: It takes no arguments.
+        device: By default the current CUDA device if this process has put tensors there, and else
+            the CPU.
+
+    Raises:
+        UnsupportedError: On the CPU inside another profiler, and on a GPU whose allocator keeps no
+            statistics.
+
+    Example:
+        >>> remate.torch.measure(lambda: model(x)).added_bytes
     """
     if device is None:
         device = "cuda" if torch.cuda.is_initialized() and torch.cuda.memory_allocated() else "cpu"

@@ -36,17 +36,17 @@ _limits: dict[weakref.ref[nn.Module], Limited] = {}
 _limited_ids: dict[int, object] = {}
 """The same modules, in a form that Dynamo can read."""
 _direct_calls: list[object] = []
-_handles: list[RemovableHandle] = []
+_handles: list[RemovableHandle | modes.ExportPass] = []
 _lock = threading.RLock()
 
 
 def _update_hooks() -> None:
     with _lock:
         if (_limits or _direct_calls) and not _handles:
-            modes.let_export_pass_hooks()
             _handles.append(register_module_forward_hook(_leave, always_call=True))
             _handles.append(register_module_forward_pre_hook(_enter))
             _handles.append(private.add_step_hook(_before_update))
+            _handles.append(modes.ExportPass())
         while _handles and not (_limits or _direct_calls):
             _handles.pop().remove()
 

@@ -58,10 +58,22 @@ def capture(
     probe: bool = False,
     **kwargs: Any,
 ) -> _core.Graph:
-    """The graph of forward, loss and backward. The model and batch may be on the meta device.
+    """The graph of forward, loss and backward, for `remate.plan` or the command line.
 
-    With `optimizer`, the object or its name, it includes the state and the update. Costs are
-    estimated from shapes and no op runs, unless `probe` asks to measure each distinct one.
+    Args:
+        model: It may be on the meta device, and is left as it was.
+        loss: Called as `loss(predictions, y)`. With None the model returns its own loss.
+        *args, **kwargs: A batch, as the step from `compile_step` takes it.
+        optimizer: The object or its name. The graph then has its state and its update.
+        probe: True measures each distinct op. Otherwise no op runs, costs are estimated from
+            shapes, and there is no workspace.
+
+    Raises:
+        UnsupportedError: If the forward pass is not one graph, or has quantised weights.
+
+    Example:
+        >>> graph = remate.torch.capture(model, loss, x, y, optimizer="AdamW")
+        >>> graph.save("graph.json")
     """
     check_arguments(model, loss)
     if any(parameter.is_meta for parameter in model.parameters()):

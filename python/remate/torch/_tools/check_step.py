@@ -167,12 +167,24 @@ def _check_limit(limit: Limit, run_one_step: Train) -> StepCheck:
 def check_step(step: Step | Limit, *args: Any, **kwargs: Any) -> StepCheck:
     """Check the three promises, for either entry point.
 
-    Call `check_step(step, x, y)` with a step from `compile_step` and a batch that it takes. Or call
-    `check_step(limit, run_one_step)` with a function that trains on the same batch each time, and
-    may return its loss.
-
     It trains two steps as planned and two eagerly, and then puts the model, the optimizer and the
     random state back as they were.
+
+    Args:
+        step: A step from `compile_step`, or a limit from `limit_memory`.
+        *args, **kwargs: A batch for the step. After a limit, one function that trains on the same
+            batch each time, and may return its loss.
+
+    Returns:
+        The findings, which are true only if all three promises were seen to hold.
+
+    Raises:
+        BudgetError: If the step does not fit its own budget.
+        TypeError: If the arguments have neither form.
+
+    Example:
+        >>> step = remate.torch.compile_step(model, loss, optimizer, "8GiB")
+        >>> assert remate.torch.check_step(step, x, y)
     """
     if isinstance(step, Limit):
         if kwargs or len(args) != 1 or not callable(args[0]):

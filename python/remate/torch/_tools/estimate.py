@@ -146,7 +146,7 @@ def estimate(
             too large to run.
 
     Example:
-        >>> found = estimate(model, None, input_ids=ids, labels=ids, budget="24GiB", device="cuda")
+        >>> found = remate.torch.estimate(model, loss, x, y, budget="24GiB", device="cuda")
         >>> found.fits, found.smallest_budget
     """
     check_arguments(model, loss)

@@ -32,12 +32,28 @@ def max_batch_size(
     seed: int = 0,
     **kwargs: Any,
 ) -> LargestBatch:
-    """The largest batch that `compile_step` trains within `budget`, a size or "auto".
+    """The largest batch that `compile_step` trains within `budget`.
 
-    The expected slowdown is at most `max_overhead`, unless that is None. The batch given is only
-    an example: single ops run at batches of up to 8, and the rest is extrapolated. `optimizer` is
-    the object or its name, and `time_limit` is for the search.
-    With `probe=False` no op runs: costs are estimated, and workspace is left out.
+    Single ops run at batches of up to 8, and the rest is extrapolated.
+
+    Args:
+        model, loss: As for `compile_step`.
+        *args, **kwargs: An example batch of any size. Each tensor's first dimension is the batch.
+        budget: A size, or "auto".
+        max_overhead: The expected slowdown to allow, or None for any.
+        optimizer: The object or its name.
+        probe: With False no op runs, so costs are estimated and workspace is left out.
+        time_limit, seed: For the search. The limit is in seconds.
+
+    Returns:
+        An `int` that also has `.plain`, the largest batch without a plan, and `.overhead`.
+
+    Raises:
+        BudgetError: If not even one sample fits.
+        UnsupportedError: If the forward pass is not one graph, or has quantised weights.
+
+    Example:
+        >>> size = remate.torch.max_batch_size(model, loss, x, y, budget="16MB")
     """
     check_arguments(model, loss)
     stepping = optimizers.given_or_named(optimizer, model.parameters())

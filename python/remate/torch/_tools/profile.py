@@ -58,9 +58,22 @@ def profile(
 ) -> _core.Profile:
     """Measure the time and memory of each op and layer, and leave the model as it was.
 
-    It times `steps` training steps within `budget`, after the first and `warmup` more. `optimizer`
-    is the object or its name, and SGD without momentum by default. With neither a loss nor an
-    optimizer it times inference, and `model` may be any function.
+    With neither a loss nor an optimizer it times inference, and `model` may be any function.
+
+    Args:
+        model, loss, budget: As for `compile_step`.
+        *args, **kwargs: A batch, as the step from `compile_step` takes it.
+        optimizer: The object or its name. By default it is SGD without momentum.
+        steps: How many are timed.
+        warmup: How many run untimed after the first.
+
+    Raises:
+        BudgetError: If no plan fits.
+        UnsupportedError: If the forward pass is not one graph, or has quantised weights.
+
+    Example:
+        >>> found = remate.torch.profile(model, loss, x, y, steps=2)
+        >>> found.top(3, by="memory")
     """
     check_counts(steps, warmup)
     module = _owner(model)
