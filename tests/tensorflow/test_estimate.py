@@ -1,6 +1,7 @@
 """`estimate` gives what a planned step then measures, without the model's memory."""
 
-import resource
+import re
+from pathlib import Path
 
 import keras
 import numpy
@@ -46,8 +47,12 @@ def test_a_model_that_a_function_makes_takes_no_memory():
             [keras.Input((2**15,)), *(keras.layers.Dense(2**15) for _ in "123")]
         )
 
-    before, spec = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, tf.TensorSpec((8, 2**15))
+    def most_resident():
+        return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+    Path("/proc/self/clear_refs").write_text("5")  # or an earlier test's peak would hide this one
+    before, spec = most_resident(), tf.TensorSpec((8, 2**15))
     found = estimate(huge, "mse", spec, spec, budget="80GiB")
     assert found.fits
     assert found.by_owner["weights"] > 12 * 2**30
-    assert 1024 * (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) < 2**30
+    assert most_resident() - before < 2**30

@@ -1,6 +1,7 @@
 """`remate.tensorflow.function`, on steps that are written by hand."""
 
 import collections
+import functools
 
 import numpy as np
 import pytest
@@ -104,3 +105,18 @@ def test_what_cannot_be_planned_is_named():
         function(lambda n: tf.range(n, name="counting"), "1GiB")(tf.Variable(3))
     with pytest.raises(TypeError, match="callable"):
         function("1GiB")
+
+
+def test_a_size_from_a_uniform_draw_is_planned_at_its_largest():
+    def ramp(seed, sign=1):
+        share = tf.random.stateless_uniform((), seed, 0.5, 1.0)
+        count = tf.cast(2**19 * (1.5 + sign * share), tf.int32) | 1
+        return tf.reduce_max(tf.range(tf.cast(count, tf.float32)))
+
+    planned = function(ramp, "min", verbose=0)
+    seeds = [tf.constant([0, each]) for each in range(12)]
+    assert [planned(seed) for seed in seeds] == [ramp(seed) for seed in seeds]
+    peaks = [measure(functools.partial(planned, e)).added_bytes for e in seeds]
+    assert 0.9 * planned.plan.budget_bytes < max(peaks) <= planned.plan.budget_bytes
+    with pytest.raises(remate.UnsupportedError, match="depends on data"):
+        function(lambda seed: ramp(seed, sign=-1))(seeds[0])

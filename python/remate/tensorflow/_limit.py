@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from remate import _core
 from remate._errors import BudgetError, UnsupportedError
-from remate.tensorflow._compat import fitting, private
+from remate.tensorflow._compat import datasets, fitting, private
 from remate.tensorflow._compat.interrupts import uninterrupted
 from remate.tensorflow._guard import TapeGuard
 from remate.tensorflow._memory.pipeline import Pipeline
@@ -132,7 +132,7 @@ class Limit:
             self._watch(methods[0], epochs)
 
     def _watch(self, method: str, epochs: Any) -> Pipeline:
-        pipeline: Pipeline | None = private.KerasEpochs.owner_of(epochs)
+        pipeline: Pipeline | None = datasets.KerasEpochs.owner_of(epochs)
         if pipeline is None:
             pipeline = Pipeline(epochs, warns=self._reserve is None)
             if pipeline.has_cache and self._verbose:

@@ -1,29 +1,22 @@
-"""Every use of the private interfaces of TensorFlow and Keras."""
+"""The private interfaces to TensorFlow's graphs and variables, and to Keras's models."""
 
 import contextlib
-import copy
-import ctypes
 import functools
-import re
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
-from remate._errors import UnsupportedError
+from remate.tensorflow._compat import interfaces_of_this_release
 
-try:
+with interfaces_of_this_release():
     from keras.src.backend.tensorflow import trainer
     from tensorflow.core.framework import function_pb2
     from tensorflow.python.client import device_lib
     from tensorflow.python.eager import context, execute, record, tape
     from tensorflow.python.framework import (
         composite_tensor,
-        function_def_to_graph,
         op_def_registry,
         ops,
     )
@@ -35,14 +28,7 @@ try:
         resource_variable_ops,
         script_ops,
     )
-    from tensorflow.python.profiler.internal import _pywrap_profiler
     from tensorflow.python.util import _pywrap_util_port
-    from tensorflow.tsl.profiler.protobuf import xplane_pb2
-except ImportError as error:
-    raise ImportError(
-        f"TensorFlow {tf.__version__} lacks an interface that Remate needs ({error}): "
-        'upgrade Remate, or pip install "tensorflow==2.22.*"'
-    ) from error
 
 FunctionDef = function_pb2.FunctionDef
 EpochIterator = trainer.TFEpochIterator
@@ -264,208 +250,6 @@ def data_hook(model: Any, hook: Callable[[Any], None]) -> dict[str, Any]:
     return {"_maybe_symbolic_build": maybe_symbolic_build}
 
 
-class KerasEpochs:
-    """The iterator over epochs that `fit` makes of its data. It is held weakly."""
-
-    _OWNER = "_remate_pipeline"
-
-    def __init__(self, epochs: Any, owner: object) -> None:
-        vars(epochs)[self._OWNER] = owner
-        self._epochs: Any = weakref.proxy(epochs)
-        dataset = epochs._distributed_dataset
-        self.is_distributed = isinstance(dataset, tf.distribute.DistributedDataset)
-        self.replicas = len(dataset._strategy.extended.worker_devices) if self.is_distributed else 1
-        adapter = epochs.data_adapter
-        self._yields_tensors = _has_tensors(getattr(adapter, "_first_batches", ()))
-        if getattr(adapter, "enqueuer", None) is not None:
-            standardize = adapter._standardize_batch
-
-            def look_at(batch: Any) -> Any:
-                self._yields_tensors |= _has_tensors(batch)
-                return standardize(batch)
-
-            adapter._standardize_batch = look_at
-
-    @classmethod
-    def owner_of(cls, epochs: Any) -> Any:
-        return vars(epochs).get(cls._OWNER)
-
-    @property
-    def source(self) -> Any:
-        """The dataset, before a strategy splits its batches."""
-        dataset = self._epochs._distributed_dataset
-        if not self.is_distributed:
-            return dataset
-        if hasattr(dataset, "_original_dataset"):
-            return dataset._original_dataset
-        return (getattr(dataset, "_datasets", None) or dataset._cloned_datasets)[0]
-
-    def change(self, transform: Callable[[Any], Any]) -> None:
-        """Draw from `transform(dataset)`. The caller's own dataset stays as it is."""
-        dataset = self._epochs._distributed_dataset
-        if self.is_distributed:
-            dataset = copy.copy(dataset)
-            key = "_datasets" if hasattr(dataset, "_datasets") else "_cloned_datasets"
-            setattr(dataset, key, list(map(transform, getattr(dataset, key))))
-        else:
-            dataset = transform(dataset)
-        self._epochs._distributed_dataset = dataset
-
-    def queued(self) -> int:
-        """How many batches of tensors Keras keeps in Python. Arrays are outside the allocator."""
-        adapter = self._epochs.data_adapter
-        if not self._yields_tensors:
-            return 0
-        if hasattr(adapter, "_first_batches"):
-            return len(adapter._first_batches)
-        return int(adapter.py_dataset.max_queue_size + adapter.py_dataset.workers + 1)
-
-    def release(self) -> None:
-        """Free the buffers of a pass that was cut short. Keras starts the next one afresh."""
-        with contextlib.suppress(ReferenceError):
-            self._epochs._current_iterator = self._epochs._epoch_iterator = None
-
-
-def _has_tensors(batch: Any) -> bool:
-    return any(map(tf.is_tensor, tf.nest.flatten(batch)))
-
-
-@dataclass(frozen=True)
-class Stage:
-    """One transformation of a `tf.data` pipeline."""
-
-    kind: str
-    inputs: list["Stage"]
-    specs: list[Any]
-    """Of an element's tensors."""
-    settings: dict[str, Any]
-    function: Any = None
-    """The graph of what it maps over the elements."""
-    length: int | None = None
-
-    @property
-    def is_opaque(self) -> bool:
-        """Whether it has stages inside that cannot be seen."""
-        unseen = ("AutoShard", "GroupByWindow", "Load", "Remote", "Variant")
-        return self.kind in unseen or self.kind.startswith("computed ")
-
-    @property
-    def may_tune_prefetch(self) -> bool:
-        return self.is_opaque or (self.kind == "Prefetch" and self.settings["buffer_size"] < 0)
-
-    def walk(self) -> Iterator["Stage"]:
-        yield self
-        is_nested = self.kind in ("FlatMap", "Interleave", "ParallelInterleave")
-        for source in [*self.inputs, *([stage_in(self.function)] if is_nested else [])]:
-            yield from source.walk()
-
-
-_SETTINGS = (
-    *("batch_size", "batch_sizes", "block_length", "buffer_output_elements", "buffer_size"),
-    *("cycle_length", "filename", "num_parallel_calls", "prefetch_input_elements", "size"),
-)
-
-
-def _stage(name: str, inputs: list[Stage], specs: Any, given: dict[str, Any], **rest: Any) -> Stage:
-    kind = re.sub(r"^_|^Legacy|Dataset|V\d$", "", name)
-    values = {key: tf.get_static_value(each) for key, each in given.items() if each is not None}
-    # What a setting comes to is unknown if it is computed, and then so is the stage.
-    if any(value is None for value in values.values()):
-        return Stage(f"computed {kind}", inputs, specs, {}, **rest)
-    settings = {key: np.asarray(value).tolist() for key, value in values.items()}
-    return Stage(kind, inputs, specs, settings, **rest)
-
-
-def stage_of(dataset: Any) -> Stage:
-    if isinstance(dataset, tf.compat.v1.data.Dataset) and hasattr(dataset, "_dataset"):
-        return stage_of(dataset._dataset)
-    mapped = getattr(dataset, "_map_func", None)
-    length = int(dataset.cardinality())
-    return _stage(
-        type(dataset).__name__,
-        list(map(stage_of, dataset._inputs())),
-        list(map(tf.TensorSpec, dataset._flat_shapes, dataset._flat_types)),
-        {key: getattr(dataset, f"_{key}", None) for key in _SETTINGS},
-        function=mapped.function.graph if mapped else None,
-        length=length if length >= 0 else None,
-    )
-
-
-def stage_in(function: Any) -> Stage:
-    """The pipeline that the function of a `flat_map` or an `interleave` returns."""
-    return _stage_behind(function.outputs[0].op)
-
-
-def _stage_behind(op: Any) -> Stage:
-    if op.type == "Identity":
-        return _stage_behind(op.inputs[0].op)
-    attributes = op.node_def.attr
-    sources = [each.op for each in op.inputs if each.dtype == tf.variant]
-    if "Dataset" not in op.type:
-        return Stage("Argument" if op.type == "Placeholder" else "Variant", [], [], {})
-    specs = [tf.TensorSpec((), tf.string)]  # a file's reader declares none
-    if "output_shapes" in attributes:
-        types = next(key for key in ("output_types", "Toutput_types") if key in attributes)
-        shapes = map(tf.TensorShape, attributes["output_shapes"].list.shape)
-        specs = list(map(tf.TensorSpec, shapes, attributes[types].list.type))
-    # Lists of arguments come before the settings, so those are counted from the end.
-    names = [argument.name for argument in op.op_def.input_arg]
-    given = dict(zip(reversed(names), reversed(list(op.inputs)), strict=False))
-    if op.type == "PaddedBatchDatasetV2":
-        given = {"batch_size": op.inputs[1]}
-    function = None
-    if "f" in attributes:
-        sources = sources[:1]
-        function = op.graph._get_function(attributes["f"].func.name)
-        function = function_def_to_graph.function_def_to_graph(function.cached_definition)
-    settings = {key: given[key] for key in _SETTINGS if key in given}
-    return _stage(op.type, list(map(_stage_behind, sources)), specs, settings, function=function)
-
-
-def _rewritten(dataset: Any) -> Any:
-    """Like any of TensorFlow's rewrites, it takes a copy of an in-memory dataset for a moment."""
-    rewrite = "disable_prefetch_legacy_autotune"
-    return tf.raw_ops.OptimizeDatasetV2(
-        input_dataset=dataset._variant_tensor,
-        optimizations_enabled=[rewrite],
-        optimizations_disabled=tf.constant([], tf.string),
-        optimizations_default=tf.constant([], tf.string),
-        optimization_configs=[f"{rewrite}:autotune:true"],
-        **dataset._flat_structure,
-    )
-
-
-def without_tuned_prefetch(dataset: Any) -> Any:
-    """`prefetch(AUTOTUNE)` has a tuner of its own, which no option turns off.
-
-    Only stages without a state are built again, so shuffles and caches keep theirs.
-    """
-    stage = stage_of(dataset)
-    if not any(each.may_tune_prefetch for each in stage.walk()):
-        variant = dataset._variant_tensor
-    elif stage.kind in ("Map", "Options", "Prefetch") and hasattr(dataset, "_input_dataset"):
-        source = without_tuned_prefetch(dataset._input_dataset)
-        if stage.kind == "Map":
-            function = dataset._map_func.function
-            variant = tf.raw_ops.MapDataset(
-                input_dataset=source._variant_tensor,
-                other_arguments=function.captured_inputs,
-                f=function,
-                use_inter_op_parallelism=dataset._use_inter_op_parallelism,
-                preserve_cardinality=dataset._preserve_cardinality,
-                **dataset._flat_structure,
-            )
-        elif stage.kind == "Options":
-            variant = source.with_options(dataset.options())._variant_tensor
-        else:
-            variant = source.prefetch(max(0, stage.settings["buffer_size"]))._variant_tensor
-    else:
-        variant = _rewritten(dataset)
-    result = tf.data.experimental.from_variant(variant, dataset.element_spec)
-    result._remate_original = dataset  # it owns the callbacks, the seeds and the cache
-    return result
-
-
 def reduce_logs(logs: Any, strategy: Any) -> Any:
     return trainer.reduce_per_replica(logs, strategy, reduction="auto")
 
@@ -486,54 +270,6 @@ def uses_onednn() -> bool:
 def gpu_memory_limit() -> int:
     devices = device_lib.list_local_devices(context.context().config)
     return next(int(device.memory_limit) for device in devices if device.device_type == "GPU")
-
-
-def start_profiler(folder: str, every_op: bool) -> Any:
-    """Without `every_op` it leaves out the kernels that have been quick."""
-    session = _pywrap_profiler.ProfilerSession()
-    try:
-        session.start(folder, {"host_tracer_level": 3} if every_op else {})
-    except tf.errors.AlreadyExistsError as error:
-        raise UnsupportedError(
-            "Remate reads memory through TensorFlow's profiler, which is in use: start your "
-            "profile once every shape of batch has had a step, and outside measure()"
-        ) from error
-    return session
-
-
-def stop_profiler(session: Any, folder: str) -> Any:
-    """End the session and return its XSpace."""
-    session.export_to_tb()
-    (path,) = Path(folder).rglob("*.xplane.pb")
-    space = xplane_pb2.XSpace.FromString(path.read_bytes())
-    path.unlink()
-    return space
-
-
-@functools.cache
-def _allocator_switches() -> tuple[Any, Any, Any]:
-    try:
-        path = min(Path(tf.sysconfig.get_lib()).glob("libtensorflow_framework*"))
-        library = ctypes.CDLL(str(path))
-        is_on = library._ZN3tsl24CPUAllocatorStatsEnabledEv
-        is_on.restype = ctypes.c_bool
-        return (
-            is_on,
-            library._ZN3tsl23EnableCPUAllocatorStatsEv,
-            library._ZN3tsl24DisableCPUAllocatorStatsEv,
-        )
-    except (ValueError, OSError, AttributeError) as error:
-        raise UnsupportedError(
-            f"this build of TensorFlow {tf.__version__} cannot report CPU allocations: {error}"
-        ) from error
-
-
-def report_cpu_allocations(wanted: bool) -> bool:
-    """Set whether the default CPU allocator reports to the profiler, and return whether it did."""
-    is_on, turn_on, turn_off = _allocator_switches()
-    was_on = bool(is_on())
-    (turn_on if wanted else turn_off)()
-    return was_on
 
 
 def uninitialised_variable(shape: Any, dtype: Any, name: str, trainable: bool) -> Any:

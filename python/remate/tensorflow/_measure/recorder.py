@@ -19,7 +19,7 @@ import tensorflow as tf
 
 from remate import _core
 from remate._measurement import Measurement
-from remate.tensorflow._compat import private
+from remate.tensorflow._compat import profiler
 from remate.tensorflow._compat.interrupts import uninterrupted
 from remate.tensorflow._memory import devices
 
@@ -119,21 +119,21 @@ class _Profiler:
 
     def _start(self) -> None:
         if any(request.allocations for request in self._open):
-            self._reported_before = private.report_cpu_allocations(True)
+            self._reported_before = profiler.report_cpu_allocations(True)
         folder = tempfile.TemporaryDirectory(prefix="remate-")
         with _without_chatter():
             ops = any(request.ops for request in self._open)
-            self._session = private.start_profiler(folder.name, ops), folder
+            self._session = profiler.start_profiler(folder.name, ops), folder
 
     def _stop(self) -> None:
         if self._reported_before is not None:
-            private.report_cpu_allocations(self._reported_before)
+            profiler.report_cpu_allocations(self._reported_before)
             self._reported_before = None
         if self._session is None:
             return
         (session, folder), self._session = self._session, None
         with folder, _without_chatter():
-            space = private.stop_profiler(session, folder.name)
+            space = profiler.stop_profiler(session, folder.name)
         piece = _parse(space, any(request.ops for request in self._open))
         for request in self._open:
             request.pieces.append(piece)

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from remate.tensorflow._compat import private
+from remate.tensorflow._compat import datasets
 from remate.tensorflow._memory import devices
 from remate.tensorflow._memory.stages import Counter
 from remate.tensorflow._trace.nodes import size_in_bytes
@@ -25,14 +25,14 @@ def _untuned(dataset: Any) -> Any:
         setattr(options.experimental_optimization, rewrite, False)
     options.experimental_optimization.inject_prefetch = False
     # A rewrite copies an in-memory dataset, so it is left on only where it can change the order.
-    stages = list(private.stage_of(dataset).walk())
+    stages = list(datasets.stage_of(dataset).walk())
     may_fuse = {"Shuffle", "Repeat"} <= {stage.kind for stage in stages}
     if not may_fuse and not any(stage.is_opaque for stage in stages):
         options.experimental_optimization.apply_default_optimizations = False
-    return private.without_tuned_prefetch(dataset).with_options(options)
+    return datasets.without_tuned_prefetch(dataset).with_options(options)
 
 
-def _works_ahead(stage: private.Stage) -> bool:
+def _works_ahead(stage: datasets.Stage) -> bool:
     size = stage.settings.get("buffer_size", 0)
     if stage.kind in ("Options", "Repeat") or (stage.kind == "Prefetch" and size <= 0):
         return _works_ahead(stage.inputs[0])
@@ -44,9 +44,9 @@ class Pipeline:
 
     def __init__(self, epochs: Any, *, warns: bool) -> None:
         """With `warns` it says so when it has to guess at memory that is held during a step."""
-        self.epochs = private.KerasEpochs(epochs, self)
+        self.epochs = datasets.KerasEpochs(epochs, self)
         self._warns = warns
-        self._stage = private.stage_of(self.epochs.source)
+        self._stage = datasets.stage_of(self.epochs.source)
         self._largest = -1
         self._bytes = 0
         self._prefetches = False

@@ -11,8 +11,8 @@ import numpy as np
 import tensorflow as tf
 
 from remate._errors import UnsupportedError
-from remate.tensorflow._compat import private
-from remate.tensorflow._compat.private import Stage
+from remate.tensorflow._compat import datasets, private
+from remate.tensorflow._compat.datasets import Stage
 from remate.tensorflow._trace.flatten import Flattener
 from remate.tensorflow._trace.function import LoneOps
 from remate.tensorflow._trace.nodes import Constants, Node, Value, size_in_bytes
@@ -265,7 +265,7 @@ class Counter:
 
     def _interleave(self, stage: Stage, source: Flow) -> Flow:
         settings = stage.settings
-        inner = self.flow(private.stage_in(stage.function))
+        inner = self.flow(datasets.stage_in(stage.function))
         cycle = settings.get("cycle_length", 1)
         cycle = cycle if cycle > 0 else len(os.sched_getaffinity(0))
         if stage.kind == "ParallelInterleave":

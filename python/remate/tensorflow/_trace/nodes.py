@@ -71,6 +71,8 @@ class Value:
     view_of: Value | None = None
     holding: Holding | None = None
     name: str = ""
+    ceiling: Any = None
+    """For a few numbers that come from a random draw, the most that each can be."""
 
     @property
     def bytes(self) -> int:

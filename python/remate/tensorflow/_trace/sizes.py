@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from remate._errors import UnsupportedError
-from remate.tensorflow._trace import lists
+from remate.tensorflow._trace import ceilings, lists
 from remate.tensorflow._trace.function import LoneOps
 from remate.tensorflow._trace.nodes import Constants, Node, Value, unsupported
 
@@ -132,9 +132,15 @@ class Sizer:
                 values.append(Value(tensor.dtype, bound, exact=False))
             elif node.kind in _SLICING and shape.rank is not None:
                 values.append(Value(tensor.dtype, _bound_slice(node, shape), exact=False))
+            elif (largest := ceilings.at_ceiling(node)) and (
+                bound := self._ask(largest, dtypes)[0]
+            ).is_fully_defined():
+                values.append(Value(tensor.dtype, tuple(bound), exact=False))
             else:
                 advice = "use_cudnn=False" if "Cudnn" in node.kind else _FIX_SHAPE
                 raise unsupported(node, f"the size of its output depends on data; give it {advice}")
+        if len(values) == 1:
+            ceilings.pass_on(node, values[0], lambda given: self._run(node, dtypes, given)[0])
         return values
 
     def known(self, elements: Any, dtype: Any, exact: bool) -> Value:
@@ -148,10 +154,12 @@ class Sizer:
     def _evaluate(self, node: Node, dtypes: list[Any]) -> list[Any]:
         key = (node.signature(), *(id(value.content) for value in node.inputs))
         if key not in self._evaluated:
-            alone = Node(node.definition, node.inputs, [Value(dtype, ()) for dtype in dtypes])
-            contents = [value.content for value in node.inputs]
-            self._evaluated[key] = self._lone_ops.run(alone, contents)
+            self._evaluated[key] = self._run(node, dtypes, [each.content for each in node.inputs])
         return self._evaluated[key]
+
+    def _run(self, node: Node, dtypes: list[Any], contents: list[Any]) -> list[Any]:
+        alone = Node(node.definition, node.inputs, [Value(dtype, ()) for dtype in dtypes])
+        return self._lone_ops.run(alone, contents)
 
     def _infer(self, node: Node, dtypes: list[Any]) -> list[Any]:
         inputs = [(each.shape, id(each.content), each.variable) for each in node.inputs]
