@@ -16,7 +16,7 @@ namespace nb = nanobind;
 
 // remate.Plan: a plan that remembers its graph, so that it can show itself.
 struct BoundPlan : Plan {
-  std::shared_ptr<const Graph> graph;  // none if it was loaded without one
+  std::shared_ptr<const Graph> graph;  // null if the plan was loaded without its graph
   std::vector<Bytes> measured_bytes;   // from a profile
 
   const Graph& its_graph() const;  // throws InputError if there is none
@@ -33,7 +33,7 @@ void bind_capture(nb::module_& module);
 void bind_runtime(nb::module_& module);
 void bind_torch(nb::module_& module);
 
-// From a number of bytes or any spelling of a budget.
+// Converts a number of bytes, or any spelling of a budget.
 Budget to_budget(nb::handle budget);
 
 // Options under which planning, with the GIL released, stops on Ctrl-C.

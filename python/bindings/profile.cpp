@@ -30,7 +30,7 @@ BoundProfile profile_plan(const BoundPlan& followed, const std::vector<std::vect
       make_profile(probed.name, plan_records(probed, followed, runs, memory_bytes), batch_size)};
   const auto graph = std::make_shared<Graph>(with_measured_costs(probed, profile));
   Plan plan = verify(*graph, followed);
-  plan.overhead_bound = 0;  // it was proven for other costs
+  plan.overhead_bound = 0;  // the bound was proven for other costs
   plan.gap.reset();
   profile.plan = {plan, graph, memory_bytes};
   return profile;

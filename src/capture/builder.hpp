@@ -1,9 +1,4 @@
-// Turns a front end's records into a Graph.
-//
-// Views fold into their storage. A write to a produced storage makes a new tensor that reuses the
-// old one, so both stay recomputable:
-//
-//   a = conv(x); v = view(a); relu_(v); y = sum(a)      conv -> a -> relu_ -> a' -> sum -> y
+// Turns a front end's records into a Graph. fold.hpp shows what becomes of views and writes.
 #pragma once
 
 #include <map>
@@ -18,14 +13,14 @@ inline constexpr NodeId no_node = -1;
 
 struct Value {
   ValueRecord record;
-  NodeId node = no_node;  // no_node if it is resident
-  ValueId storage = 0;    // the value that it is a view of, through all views; else itself
+  NodeId node = no_node;  // the node that makes the value, or no_node for a resident
+  ValueId storage = 0;    // the value that owns the storage: this one, unless it is a view
 };
 
 struct Node {
   NodeRecord record;
   ValueId first_output = 0;  // its outputs have consecutive ids
-  bool is_view = false;      // no op of the graph: it is rebuilt where it is read
+  bool is_view = false;      // a view gets no op in the graph, and is rebuilt where it is read
 };
 
 // Which tensor of the graph each storage stands for at one point of the step.
@@ -54,7 +49,7 @@ class GraphBuilder {
 
   ValueId add_resident(std::string name, ValueRecord value);
 
-  // Returns the ids of its outputs. Nodes are numbered from 0 in the order of these calls.
+  // Returns the ids of the node's outputs. Nodes are numbered from 0 in the order of these calls.
   std::vector<ValueId> add_node(NodeRecord record);
 
   // Ops that neither the results nor an effect need are left out. `kept` values are not returned,

@@ -19,14 +19,15 @@ double elements(const ValueRecord& value) {
   return std::accumulate(value.shape.begin(), value.shape.end(), 1.0, std::multiplies<>());
 }
 
-// Counts from the back if negative. Never 0, so that it can divide.
+// The size of an axis, which counts from the back if negative. It is never 0, so it can divide.
 double extent(const ValueRecord& value, std::ptrdiff_t axis) {
   if (axis < 0) axis += std::ssize(value.shape);
   if (axis < 0 || axis >= std::ssize(value.shape)) return 1;
   return static_cast<double>(std::max<std::int64_t>(1, value.shape[axis]));
 }
 
-// With sizes bmk, bkn and bmn, the work bmnk follows whichever operand is transposed.
+// Operands of bmk and bkn elements and a result of bmn take 2bmnk flops. Deriving that from the
+// three element counts works whichever operand is transposed.
 double product_flops(const ValueRecord& left, const ValueRecord& right, const ValueRecord& result) {
   const auto batch = [](const ValueRecord& value) {
     return std::max(1.0, elements(value) / extent(value, -1) / extent(value, -2));

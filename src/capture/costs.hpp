@@ -13,7 +13,7 @@ namespace remate {
 double count_flops(std::string_view kind, std::span<const ValueRecord> inputs,
                    std::span<const ValueRecord> outputs);
 
-// A roofline estimate for a typical accelerator, or for a CPU if it has threads.
+// A roofline estimate for a typical accelerator, or for a CPU if `cpu_threads` is above 0.
 double estimate_seconds(std::string_view kind, std::span<const ValueRecord> inputs,
                         std::span<const ValueRecord> outputs, int cpu_threads = 0);
 

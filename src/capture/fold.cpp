@@ -11,10 +11,10 @@
 namespace remate {
 namespace {
 
-// What something depends on once the views between are looked through.
+// The storages and earlier nodes that a node or value depends on, looking through any views.
 struct Needs {
   std::set<ValueId> storages;
-  std::set<NodeId> after;  // none is a view
+  std::set<NodeId> after;  // none of these nodes is a view
 
   void merge(const Needs& other) {
     storages.insert(other.storages.begin(), other.storages.end());
@@ -152,7 +152,8 @@ class Folder {
     capture_.sources.push_back(std::move(source));
   }
 
-  // The caller keeps what it is handed, so freeing it gains nothing and a repeat would be a copy.
+  // Makes graph outputs of the tensors that outside code holds, and runs their producers only once.
+  // Freeing such a tensor would gain nothing, and a repeat would make a second copy.
   void pin_held_tensors(const std::vector<ValueId>& kept) {
     std::vector<TensorId> held;
     held.reserve(kept.size());
@@ -168,7 +169,7 @@ class Folder {
     }
   }
 
-  // An output is in one pair only, so it goes to the input that is likeliest to die there.
+  // An output can reuse only one input's bytes, so it takes the input whose last read comes first.
   void choose_reuses() {
     const std::vector<std::vector<OpId>> read_by = readers(graph_);
     for (OpId id = 0; id < std::ssize(graph_.ops); ++id) {
@@ -177,7 +178,7 @@ class Folder {
       std::vector<TensorId> choices;
       for (const ValueId value : record.reusable) {
         const ValueId storage = storage_of(value);
-        // A kernel that reads a storage twice holds it twice, and takes it for shared.
+        // A kernel that gets one storage twice sees it as shared, and will not overwrite it.
         const auto uses =
             std::count_if(record.inputs.begin(), record.inputs.end(),
                           [&](ValueId input) { return storage_of(input) == storage; });
@@ -194,7 +195,8 @@ class Folder {
     }
   }
 
-  // Estimates are for another machine: the median measured op says how this one compares.
+  // Sets each op's cost. Estimates assume a typical accelerator, so they are scaled by the median
+  // ratio of measured to estimated time.
   void scale_estimates() {
     std::vector<double> ratios;
     for (OpId id = 0; id < std::ssize(graph_.ops); ++id) {

@@ -16,8 +16,8 @@ using NodeId = std::int32_t;   // a framework's op, views included
 // How an allocator turns a request into a block.
 enum class Rounding : std::uint8_t { none, cuda };
 
-// The most that a request can take. PyTorch's CUDA allocator rounds up to 512 bytes, and does not
-// split off a rest of up to 1 MiB from a block for more than that.
+// The most memory that an allocation can take. PyTorch's CUDA allocator rounds up to 512 bytes, and
+// for a request above 1 MiB it may hand out a block that is up to 1 MiB too large.
 constexpr Bytes block_bytes(Bytes bytes, Rounding rounding) {
   constexpr Bytes unit = 512, large = 1 << 20;
   if (rounding == Rounding::none || bytes <= 0) return bytes;
@@ -26,7 +26,7 @@ constexpr Bytes block_bytes(Bytes bytes, Rounding rounding) {
 
 struct ValueRecord {
   std::vector<std::int64_t> shape;
-  Bytes bytes = 0;                 // of its storage; of its own elements if it is a view
+  Bytes bytes = 0;                 // the storage's size, or for a view that of its own elements
   std::optional<ValueId> view_of;  // the input whose storage it shares
 };
 

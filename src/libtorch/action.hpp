@@ -15,13 +15,14 @@ namespace remate::libtorch {
 
 struct Action {
   std::function<Tensors(Tensors& inputs, bool is_repeat)> run;  // returns the node's outputs
-  std::vector<at::Generator> generators;                        // that a repeat rewinds
+  std::vector<at::Generator> generators;                        // rewound for a repeat
 };
 
-// A foreign op is held to its finding: it throws UnsupportedError if it does more on real values.
+// The action of a foreign op throws UnsupportedError if, on real values, the op writes or returns
+// anything that its probe did not find.
 Action as_action(const Call& call, const Finding& finding);
 
-// For an op that reads only its input's layout, an action that needs no input.
+// Returns an action that needs no input, if the op reads only its input's layout, like zeros_like.
 std::optional<Action> as_filler(const Call& call, const Layout& layout);
 
 }  // namespace remate::libtorch

@@ -21,7 +21,7 @@ bool may_hold_tensors(const c10::IValue& value) {
   return value.isTensorList() || value.isOptionalTensorList();
 }
 
-// "cuda" means the device that is current now, which another may be when the call is replayed.
+// Plain "cuda" means the current device, which may be another one when the call is replayed.
 at::Device with_index(at::Device device) {
   if (device.has_index() || device.is_cpu() || device.is_meta()) return device;
   return c10::impl::VirtualGuardImpl(device.type()).getDevice();

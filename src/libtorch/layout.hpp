@@ -29,11 +29,12 @@ struct Layout {
   at::Tensor empty() const;
   at::Tensor on(c10::Storage storage, Bytes shift = 0) const;
 
-  // A tensor for the dispatcher and autograd like any other, whose storage holds no memory.
+  // Makes a *ghost*: a tensor whose storage has a size but no memory. The dispatcher and autograd
+  // treat it like any other, so a step can be captured on ghosts without running.
   at::Tensor ghost(Bytes storage_bytes) const;
 };
 
-// Views are rebuilt on the copy, so it keeps the strides and any gaps.
+// Copies the tensor's whole storage, with its strides and gaps, so that views can be rebuilt on it.
 at::Tensor copy_storage(const at::Tensor& tensor);
 
 }  // namespace remate::libtorch

@@ -15,8 +15,8 @@ namespace {
 
 namespace profiler = torch::profiler::impl;
 
-// The allocators report to whatever stands in the profiler's place, and libtorch takes that for
-// one.
+// Collects the allocators' events. They report to whatever is in the profiler's thread-local slot,
+// and libtorch casts that to a profiler state, so this class must be one.
 class Listener : public profiler::ProfilerStateBase {
  public:
   Listener(at::Device device, c10::MemoryReportingInfoBase* outer)

@@ -15,7 +15,7 @@ bool is_sealed(const c10::Storage& storage);
 // Gives a ghost's storage the memory of `real`, which it keeps alive.
 void fill(const c10::Storage& ghost, const at::Tensor& real);
 
-// Lifts the seals of these tensors while it lives. Undefined ones are skipped.
+// Unseals these tensors for the life of this object. Undefined tensors are skipped.
 class Unsealed {
  public:
   explicit Unsealed(const std::vector<at::Tensor>& tensors);
@@ -40,11 +40,11 @@ class WriteWatch {
   WriteWatch& operator=(const WriteWatch&) = delete;
   ~WriteWatch();
 
-  std::vector<std::size_t> written() const;  // places among the tensors
+  std::vector<std::size_t> written() const;  // positions in `tensors`
 
  private:
   std::vector<c10::Storage> storages_;
-  std::vector<c10::Storage> hooked_;  // those that had no hook of their own
+  std::vector<c10::Storage> hooked_;  // the storages that had no materializer before this watch
 };
 
 }  // namespace remate::libtorch

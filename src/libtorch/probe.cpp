@@ -21,7 +21,7 @@ struct Filling {
   int integer = 0;
 };
 
-// In the order to try them. Zero is a valid index, and one a valid divisor.
+// Returns the fillings in the order to try them. Zero is a valid index, and one a valid divisor.
 std::vector<Filling> fillings_for(const Call& call) {
   if (call.rule().rejects_zeros) return {{1, 1}};
   // A half is a valid probability and a valid scale, and unlike zero it shows a dropout mask.
@@ -58,7 +58,7 @@ Tensors stand_ins(const Call& call, const Tensors& inputs, const Tensors& real, 
   return made;
 }
 
-// A hash, since the outputs of two runs need not fit in the budget together.
+// Two runs are compared by hash, since their outputs may not fit in the budget together.
 std::size_t hash_of(const at::Tensor& tensor) {
   const at::Tensor dense = (tensor.is_non_overlapping_and_dense() ? tensor : tensor.clone()).cpu();
   return std::hash<std::string_view>()(
@@ -86,7 +86,7 @@ Finding::Output describe_output(const Call& call, const Tensors& inputs, const T
 
 struct Trial {
   Finding finding;
-  std::vector<std::size_t> hashes;  // of all that a foreign op returned or wrote
+  std::vector<std::size_t> hashes;  // one for each tensor that a foreign op returned or wrote
 };
 
 Trial run_alone(const Call& call, const Tensors& inputs, at::Device device) {
@@ -130,7 +130,8 @@ Finding run_twice(const Call& call, const std::function<Tensors()>& make_inputs,
     warm.workspace = std::max(cold.finding.workspace, warm.workspace);
   }
   warm.is_repeatable = hashes == cold.hashes;
-  // These runs have moved a state that cannot be put back, unless a GPU only rounded differently.
+  // Different results mean that the op has hidden state, which the probe has now changed for good.
+  // Only on a GPU may they be mere rounding.
   if (!warm.is_repeatable && (device.is_cpu() || at::globalContext().deterministicAlgorithms())) {
     throw UnsupportedError(call.name() +
                            " gave two results for the same inputs and random state: make it draw "

@@ -11,11 +11,12 @@
 
 namespace remate::libtorch {
 
+// What probing one call found.
 struct Finding {
   struct Output {
     Layout layout;
     Bytes storage_bytes = 0;
-    std::optional<std::size_t> input;  // the one that it is, if the op works in place
+    std::optional<std::size_t> input;  // the input that this output is, if the op works in place
     std::optional<std::size_t> twin;   // the earlier output whose storage it shares
   };
 
@@ -23,7 +24,7 @@ struct Finding {
   std::vector<Output> outputs;
   double seconds = 0;
   Bytes workspace = 0;
-  std::vector<std::size_t> writes;  // places among the inputs, whether declared or observed
+  std::vector<std::size_t> writes;  // positions of the inputs written, declared or not
   bool is_repeatable = true;        // two runs of a foreign op gave the same bytes
 };
 

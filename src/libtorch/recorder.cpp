@@ -13,7 +13,8 @@
 namespace remate::libtorch {
 namespace {
 
-// Below autograd and above the backends. Only PyTorch's Python package has a use for it.
+// The recorder's dispatch key lies below autograd and above the backends. Only PyTorch's Python
+// package uses it otherwise.
 constexpr c10::DispatchKey spare_key = c10::DispatchKey::Fake;
 
 thread_local Recorder* recording = nullptr;
@@ -100,7 +101,7 @@ Recorder::Root& Recorder::add_root(const at::Tensor& tensor, ValueId value) {
 at::Tensor Recorder::add_batch(const at::Tensor& tensor) {
   const Layout layout = Layout::of(tensor).from_start();
   at::Tensor ghost = layout.ghost(layout.bytes());
-  // One that is cut from a larger tensor counts only its own elements.
+  // A batch that is cut from a larger tensor counts only its own elements.
   const Bytes bytes = std::min(layout.bytes(), static_cast<Bytes>(tensor.nbytes()));
   add_root(ghost, trace_.add_resident("batch", record_of(layout, bytes))).real = tensor;
   return ghost;
@@ -140,7 +141,8 @@ Recorder::Root& Recorder::root_of(const at::Tensor& tensor) {
   return root;
 }
 
-// A number in a call becomes a new tensor each time, so only its value tells it from another.
+// A scalar argument is wrapped in a new tensor at each call, so it is hashed by value. Other
+// constants are hashed by address.
 std::int64_t Recorder::signature() const {
   std::size_t constants = 0;
   for (const auto& [storage, root] : roots_) {
@@ -174,7 +176,8 @@ std::map<ValueId, c10::Storage> Recorder::living_ghosts() const {
 
 at::Tensor Recorder::real_for(const Call& call, const at::Tensor& tensor) {
   const Root& root = root_of(tensor);
-  // What it held before the step wrote to it need not be a valid index or probability.
+  // Recorded writes have not run, so a written tensor's data may not be a valid index or
+  // probability. The probe then makes up values.
   const bool is_checked =
       !tensor.is_floating_point() || call.may_draw() || call.rule().rejects_zeros;
   if (!root.real.defined() || (root.is_written && is_checked)) return {};
@@ -285,7 +288,8 @@ torch::jit::Stack Recorder::add_call(const Call& call, const Tensors& inputs) {
     results.push_back(fresh.emplace_back(layout.ghost(storage_bytes)));
     record.outputs.push_back(record_of(layout, storage_bytes));
   }
-  if (finding.results.empty() && record.writes.empty()) record.effect = Effect::ordered;  // a check
+  // An op that returns and writes nothing must be a check, so it runs once and in order.
+  if (finding.results.empty() && record.writes.empty()) record.effect = Effect::ordered;
 
   Action action = as_action(call, finding);
   if (auto filler = fresh.empty() ? std::nullopt : as_filler(call, Layout::of(fresh[0]))) {

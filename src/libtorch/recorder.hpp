@@ -20,7 +20,7 @@ class Recorder {
   Recorder& operator=(const Recorder&) = delete;
   ~Recorder();
 
-  // Returns the ghost that stands for it. The batch is added before any weight.
+  // Returns the ghost that stands for a tensor of the batch. Add the batch before any weight.
   at::Tensor add_batch(const at::Tensor& tensor);
   // The weight's data pointer throws while the recorder lives, since a plan would miss its use.
   void add_weight(const std::string& name, const at::Tensor& tensor);
@@ -30,10 +30,10 @@ class Recorder {
 
   ValueId value_of(const at::Tensor& tensor);
 
-  // A value that can be a weight's gradient: in the weight's layout, and with a storage of its own.
+  // Returns the gradient's value, copied if it lacks the weight's layout or a storage of its own.
   ValueId own_gradient(const at::Tensor& gradient, const at::Tensor& weight);
 
-  // Equal for two captures that have made the same calls so far, on the same constants.
+  // A hash that is equal for two captures with the same calls so far, on the same constants.
   std::int64_t signature() const;
 
   // The storages of the ghosts that were made in the step and still exist, by their values.
@@ -42,19 +42,19 @@ class Recorder {
   void intercept(const c10::OperatorHandle& op, torch::jit::Stack& stack);
 
  private:
-  // The first tensor that was seen on a storage. All others are rebuilt as views of it.
+  // A root is the first tensor that was seen on a storage. All others are rebuilt as views of it.
   struct Root {
-    c10::weak_intrusive_ptr<c10::StorageImpl> storage;  // so that no other gets its address
+    c10::weak_intrusive_ptr<c10::StorageImpl> storage;  // keeps the address from being reused
     ValueId value = 0;
     Layout layout;
-    at::Tensor real;  // if it is resident
+    at::Tensor real;  // the tensor with data, if the root is resident
     std::string layer;
     bool is_constant = false;
     std::optional<std::size_t> number;  // a hash of its value, if it is a constant with one element
     bool is_gradient = false;
-    bool is_read = false;  // by anything but a BatchNorm, as its running statistic
+    bool is_read = false;  // read other than as a BatchNorm's running statistic
     bool is_written = false;
-    bool is_sealed = false;  // by this recorder
+    bool is_sealed = false;  // this recorder sealed the storage, and will unseal it
     std::optional<NodeId> last_advance;
 
     void seal_real();

@@ -47,7 +47,7 @@ void Replay::perform(const Instruction& instruction, Slots& slots) const {
 }
 
 Tensors Replay::operator()(const Tensors& batch) const {
-  // The recorded ops have their casts and their gradients' ops among them.
+  // Autograd and autocast stay off, since the recorded ops already include backward and the casts.
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   const c10::impl::ExcludeDispatchKeyGuard no_casts(c10::autocast_dispatch_keyset);
   Slots slots{residents_};

@@ -14,10 +14,10 @@ class Replay {
  public:
   Replay(Program program, Trace trace);
 
-  // Whether it alone keeps a tensor that the model has let go of, outside any budget.
+  // Whether only this replay keeps alive a tensor that the model has dropped and no budget counts.
   bool is_stale() const;
 
-  // Returns the loss, and then the tensors that escape.
+  // Runs the step. Returns the loss, and then the tensors that the step's own code keeps.
   Tensors operator()(const Tensors& batch) const;
 
  private:

@@ -51,7 +51,7 @@ void describe_weight(const at::Tensor& weight, Numbers& numbers) {
 void check_batch(const Tensors& batch) {
   for (const at::Tensor& tensor : batch) {
     if (!tensor.defined()) throw InputError("a tensor of the batch is undefined");
-    if (tensor.layout() != at::kStrided) Layout::of(tensor);  // which says why not
+    if (tensor.layout() != at::kStrided) Layout::of(tensor);  // throws, with the reason
     if (tensor.requires_grad()) {
       throw UnsupportedError(
           "a tensor of the batch needs a gradient: detach it, or move the code "
@@ -82,9 +82,10 @@ bool has_users_backward(const at::Tensor& loss) {
 
 class AnyStep::State {
  public:
+  // One captured and planned form of the step. It serves each later call with the same key.
   struct Variant {
     Numbers key;
-    std::vector<ValueId> escaped;  // the step's own code keeps these, as it does a cached mask
+    std::vector<ValueId> escaped;  // values that the step's own code keeps, such as a cached mask
     Graph graph;
     Plan plan;
     Replay replay;
@@ -93,9 +94,9 @@ class AnyStep::State {
   struct Captured {
     Trace trace;
     Numbers key;
-    std::map<ValueId, c10::Storage> ghosts;  // those that the step's own code has kept
+    std::map<ValueId, c10::Storage> ghosts;  // the ghosts that the step's own code has kept
     ValueId loss = 0;
-    bool is_known = false;  // so the trace is not whole
+    bool is_known = false;  // a variant has this key, so the capture stopped early
   };
 
   State(std::shared_ptr<torch::nn::Module> model, Loss loss, torch::optim::Optimizer& optimizer,
@@ -237,8 +238,8 @@ class AnyStep::State {
     captured.ghosts = recorder.living_ghosts();
   }
 
-  // Code that seeds or draws outside any op would do so in the capture only. A data loader's thread
-  // moves the generator too, but it has filled its queue by the second try.
+  // Refuses a step that seeds or draws outside any op, which a replay would not repeat. It tries
+  // twice, since a data loader's thread also moves the generator until its queue is full.
   Captured capture_without_draws(const Tensors& batch, const Tensors& weights, at::Device device) {
     at::Context& context = at::globalContext();
     const RandomState before(

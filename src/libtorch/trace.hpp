@@ -10,7 +10,7 @@ namespace remate::libtorch {
 
 struct Trace {
   GraphBuilder builder;
-  // The batch comes first. That, and bytes that are only set aside, are undefined here.
+  // The residents' tensors, the batch first. Those of the batch and of mere reserves are undefined.
   Tensors residents;
   std::vector<Action> actions;  // for each node
 

@@ -17,13 +17,13 @@ namespace {
 
 namespace optim = torch::optim;
 
-// In multiples of a weight's size.
+// An optimizer's memory for one weight, in multiples of the weight's size.
 struct Footprint {
   Bytes state = 0;
   Bytes workspace = 0;
 };
 
-// Found by taking two steps with a twin of the optimizer, on one small weight.
+// Measures the footprint by taking two steps with a twin of the optimizer, on one small weight.
 template <typename Kind, typename Settings>
 std::optional<Footprint> footprint_as(optim::Optimizer& optimizer,
                                       optim::OptimizerParamGroup& group) {
@@ -62,7 +62,7 @@ std::optional<Footprint> footprint_of(optim::Optimizer& optimizer,
   return std::nullopt;
 }
 
-// An optimizer steps the weights that have a gradient.
+// Adds an update of `trained` alone, which works since an optimizer skips weights with no gradient.
 void add_step(Trace& trace, optim::Optimizer& optimizer, const std::vector<Trained>& trained,
               Bytes workspace) {
   NodeRecord record{.kind = "update", .phase = Phase::update, .workspace = workspace};

@@ -18,7 +18,7 @@ struct Trained {
 
 Tensors weights_of(torch::optim::Optimizer& optimizer);
 
-// Changes whenever the optimizer's memory might. A learning rate does not count.
+// Returns flags that change whenever the optimizer's memory might. A learning rate does not count.
 std::vector<std::int64_t> settings_of(torch::optim::Optimizer& optimizer);
 
 // With one of libtorch's optimizers each weight gets an update of its own, which the planner

@@ -25,11 +25,11 @@
 namespace remate {
 namespace {
 
-// These came after the oldest headers that Remate builds with. An older kernel declines them.
+// These madvise flags are newer than the oldest supported headers. An older kernel declines them.
 constexpr int advise_page_out = 21, advise_populate_read = 22, advise_populate_write = 23;
 constexpr Bytes widest_vector = 64;
 constexpr Bytes huge_page = 2 << 20;
-// What a move takes of the thread that trains.
+// The time that one move costs the training thread.
 constexpr double move_seconds = 6e-5;
 
 Bytes page_size() {
@@ -100,7 +100,7 @@ OffloadFile::OffloadFile(std::filesystem::path folder)
 OffloadFile::~OffloadFile() {
   close(descriptor_);
   if (!is_forked()) return;
-  // A forked process does not have their threads, so it cannot join them.
+  // A forked process does not have the queues' threads, so it cannot join them.
   std::ignore = loads_.release();
   std::ignore = stores_.release();
 }
@@ -129,7 +129,7 @@ void OffloadFile::grow(Bytes length) {
   int error = EINTR;
   while (error == EINTR) error = posix_fallocate(descriptor_, size_, length);
   if (error != 0) {
-    std::ignore = ftruncate(descriptor_, size_);  // it may have filled the disk on its way
+    std::ignore = ftruncate(descriptor_, size_);  // the failed call may have filled the disk
     fail(fmt::format("store {} more", format_bytes(length)), error);
   }
   give_back(size_, length);
@@ -177,7 +177,8 @@ void OffloadFile::give_back(Bytes offset, Bytes length) {
   unused_[offset] = length;
 }
 
-// A forked process gets private mappings, so that its writes do not reach this one's weights.
+// Lists the live extents so that a forked child can remap them privately. Its writes would
+// otherwise reach the parent's weights.
 void Extent::track(const Extent* extent, bool is_alive) {
   static auto* const mutex = new std::mutex;
   static auto* const living = new std::unordered_set<const Extent*>;
@@ -272,7 +273,7 @@ void Extent::drop_pages() const {
   posix_fadvise(file_->descriptor_, offset_, length_, POSIX_FADV_DONTNEED);
 }
 
-// In the page cache these two take less time than waking another thread would.
+// If the file is cached, a release or a load takes less time than waking another thread would.
 void Extent::begin_release() {
   if (!file_->is_cached_) begin(*file_->stores_, [this] { drop_pages(); });
 }

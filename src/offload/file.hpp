@@ -1,4 +1,4 @@
-// A nameless file that holds tensors, each mapped at an address of its own.
+// A nameless file that holds tensors, each in an *extent*: a range that is mapped into memory.
 //
 // A tensor that lives in an extent is always whole and current, since the kernel pages it in on
 // demand and knows which pages have changed. Loads and stores only decide when that happens.
@@ -19,7 +19,7 @@ class JobQueue;
 
 class OffloadFile {
  public:
-  // Like everything here, it throws FileError.
+  // Throws FileError on failure, as does everything in this header.
   explicit OffloadFile(std::filesystem::path folder);
   OffloadFile(const OffloadFile&) = delete;
   OffloadFile& operator=(const OffloadFile&) = delete;
@@ -27,10 +27,10 @@ class OffloadFile {
 
   // Whether the folder is itself in memory, as on tmpfs.
   bool is_in_memory() const;
-  // Takes the disk space for so many more bytes in so many extents.
+  // Allocates disk space for `count` more extents of `bytes` in all.
   void reserve(Bytes bytes, std::int64_t count);
-  // Unless the host has room to cache so much, each store goes through to the disk. Otherwise the
-  // kernel would have to reclaim dirty pages in the middle of an op.
+  // Announces how much will be stored. Unless the host has room to cache it, each store goes
+  // through to the disk, so that the kernel need not reclaim dirty pages in the middle of an op.
   void expect(Bytes bytes);
   bool is_cached() const { return is_cached_; }
 
@@ -55,28 +55,28 @@ class OffloadFile {
 
 class Extent {
  public:
-  // Its address is aligned like `model`, since a kernel's rounding may depend on that.
+  // The data is aligned like the address `model`, since an op's rounding may depend on alignment.
   Extent(std::shared_ptr<OffloadFile> file, Bytes size, std::uintptr_t model = 0);
   Extent(const Extent&) = delete;
   Extent& operator=(const Extent&) = delete;
   ~Extent();
 
   std::byte* data() const { return mapping_ + lead_; }
-  // Whether its pages count as in memory.
+  // Whether the extent's pages count as in memory.
   bool is_in() const { return is_in_; }
 
-  // Each of these returns at once. The source must stay until `wait` has returned.
+  // These start a transfer without waiting for the disk. `source` must live until `wait` returns.
   void begin_write(const std::byte* source);
   void begin_release();
   void begin_load(bool for_writing);
-  // Throws what the latest of them ran into.
+  // Waits for the latest transfer, and throws any error that it met.
   void wait();
 
   // Waits for `begin_write`, or makes the whole write if that has not been called or has failed.
   void finish_write(const std::byte* source);
-  // Its pages are about to be used.
+  // Counts the extent's pages as in memory, since they are about to be used.
   void enter() { set_in(true); }
-  // Takes its pages out of the process. Their contents stay.
+  // Takes the extent's pages out of the process. Their contents stay in the file.
   void release();
   void read(std::byte* target);
 
@@ -94,7 +94,7 @@ class Extent {
   std::future<void> job_;
 };
 
-// Times stores and loads in the file, with a probe that suits so many bytes of tensors.
+// Times stores and loads in the file, on a sample sized for `bytes` of tensors.
 Bandwidth measure_bandwidth(const std::shared_ptr<OffloadFile>& file, Bytes bytes);
 
 // Asks the kernel to take back the pages of another file's mapping, such as a checkpoint's.

@@ -15,7 +15,7 @@ namespace {
 // A slot is the steps from one boundary to the next. Slot n is slot 0 of the next training step.
 using Slot = std::int64_t;
 
-// In typical tensors. A wider window hides more waits, but more has to move.
+// The windows to try, as multiples of `typical_size`. A wider one hides more waits, but moves more.
 constexpr std::array window_sizes{0.0, 1.0, 2.0, 4.0, 8.0, 16.0};
 
 struct Gap {
@@ -44,7 +44,7 @@ class Gaps {
 
   Slot count = 0;
   std::vector<Step> starts;
-  std::vector<Bytes> memory;  // of each slot, with no moves
+  std::vector<Bytes> memory;  // each slot's peak, with no moves
   std::vector<double> time;   // at each slot's start, over two training steps
   std::vector<Gap> all;
 
@@ -78,7 +78,7 @@ class Gaps {
     if (first >= end || bytes == 0) return;
     const Bandwidth& rates = *graph_.bandwidth;
     const double store_seconds = bytes / (uses.has_written ? rates.store : rates.release);
-    // Slots count a little, since ops may cost nothing.
+    // Each slot adds a little to a gap's length, since its ops may cost nothing.
     const double length = time[end] - time[first] + 1e-12 * (end - first);
     const bool is_copied = uses.has_written && producer_[id] != no_op;
     const double exposed = 2 * rates.latency + (is_copied ? bytes * rates.copy_cost : 0);
@@ -139,7 +139,7 @@ class Placement {
         result.away.push_back(gap->tensor);
       }
       if (gap->is_unused) continue;
-      // No transfer crosses the step's end, so such a store waits for the next step.
+      // No transfer may cross the end of a training step, so a store that would is put in the next.
       const Slot lap = free_at > count ? count : 0;
       const Slot load = load_at % count;
       const auto add = [&moves, this, own = gap](Move::Kind kind, Slot slot, Slot urgency) {
@@ -165,7 +165,7 @@ class Placement {
     Slot load_at = 0;
   };
 
-  // The slots in this training step, and those in the next.
+  // The memory of a range of slots, split into the part in this training step and that in the next.
   std::array<std::span<Bytes>, 2> memory_of(Slot first, Slot end) {
     const Slot count = gaps_.count;
     const auto part = [&](Slot from, Slot to) {
@@ -259,7 +259,7 @@ class Placement {
   std::vector<Taken> taken_;
 };
 
-// The size of the tensor that a random byte is in.
+// The mean size of the gaps' tensors, weighted by their bytes.
 double typical_size(const std::vector<Gap>& gaps) {
   double total = 1, weighted = 0;
   for (const Gap& gap : gaps) {

@@ -11,7 +11,7 @@ namespace remate {
 
 struct AllocatorEvent {
   std::uint64_t address = 0;
-  Bytes bytes = 0;  // positive: a request. Otherwise a release, of 0 if its size is not reported
+  Bytes bytes = 0;  // positive for a request; negative for a release, or 0 if its size is unknown
 };
 
 struct Usage {

@@ -25,7 +25,7 @@ std::string environment(const char* name) {
   return value == nullptr ? "" : value;
 }
 
-// Empty if there is no cache.
+// Returns an empty path if there is no cache.
 fs::path folder() {
   if (const std::string own = environment("REMATE_CACHE_DIR"); !own.empty()) {
     return own == "off" ? "" : own;
@@ -35,7 +35,8 @@ fs::path folder() {
   return home.empty() ? home : home / ".cache" / "remate";
 }
 
-// Kernels and their workspace depend on it, and machines may share a home folder.
+// Describes the CPU for the cache's keys: kernels and their workspace depend on the CPU, and
+// machines may share a home folder.
 const std::string& processor() {
   static const std::string description = [] {
     std::ifstream file("/proc/cpuinfo");

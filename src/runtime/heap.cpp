@@ -18,7 +18,7 @@ namespace {
 constexpr Bytes least_slack = 16 << 20;
 constexpr Bytes looks_per_slack = 4;
 
-std::atomic<Bytes> slack = 0;  // none is watched while this is 0
+std::atomic<Bytes> slack = 0;  // the growth allowed before a trim; 0 turns the watch off
 std::atomic<Bytes> live_mark = 0;
 std::atomic<Bytes> unseen = 0;
 std::atomic<Bytes> paged = 0;
@@ -43,7 +43,8 @@ void begin_heap_watch(const Plan& plan) {
   const Bytes allowed = std::max(least_slack, (plan.peak_bytes - plan.resident_bytes) / 4) +
                         plan.budget_bytes - plan.peak_bytes;
   slack = allowed;
-  // So much growth between steps is other code's, which has its own use for its holes.
+  // Large growth between steps comes from other code, which will reuse its own holes. So the watch
+  // starts afresh after that, or after a large drop.
   const Bytes now = used_bytes();
   if (now - live_mark > 2 * allowed || now < live_mark / 2) live_mark = now;
 }

@@ -34,7 +34,7 @@ struct GroupFiles {
   const char* mount;
   std::array<const char*, 2> limits;  // above memory.high, a process is slowed to a crawl
   const char* usage;
-  std::array<const char*, 2> file_cache;  // it counts as usage until memory is wanted
+  std::array<const char*, 2> file_cache;  // counts as usage, but is given up on demand
 };
 
 constexpr GroupFiles version_1{"sys/fs/cgroup/memory",

@@ -18,9 +18,10 @@
 namespace remate {
 namespace {
 
-// For the allocator's rounding and fragmentation, and memory that kernels take from elsewhere.
+// The share that "auto" leaves for rounding, fragmentation and memory that kernels take elsewhere.
 constexpr double automatic_headroom = 0.15;
-// Free memory differs from run to run. A cached plan serves if it had this share of it.
+// Free memory differs from run to run, so "auto" accepts a cached plan whose budget was at least
+// this share of the current one.
 constexpr double similar_budget = 0.9;
 constexpr std::size_t most_orders = 64;
 
@@ -28,7 +29,8 @@ Bytes share_of(Bytes bytes, double share) {
   return std::max<Bytes>(1, static_cast<Bytes>(std::min(0x1p60, share * bytes)));
 }
 
-// Says what would help besides a larger budget. A share shrinks with the batch, so there none does.
+// Makes the error, with what would help besides a larger budget. A budget given as a share shrinks
+// with the batch, so it gets no such advice.
 BudgetError refusal(const Graph& graph, Bytes budget, const Plan& smallest, bool proven,
                     bool is_share, std::optional<BatchSize> batch) {
   if (is_share) return refuse_budget(graph, budget, smallest, proven, "");
@@ -47,7 +49,7 @@ BudgetError refusal(const Graph& graph, Bytes budget, const Plan& smallest, bool
   return {message, error.smallest_budget(), proven};
 }
 
-// The order's figures on this graph, if it is valid there.
+// Returns the order as a plan of this graph, or nothing if it is not valid there.
 std::optional<Plan> follow(const Graph& graph, const std::vector<OpId>& order, Bytes budget) {
   if (order.size() < graph.ops.size()) return std::nullopt;
   try {
@@ -68,7 +70,7 @@ std::optional<Plan> cheapest_within(const Graph& graph, const Orders& orders, By
   return best;
 }
 
-// The device, the threads and the framework come in through the measured costs.
+// The key omits the device, the threads and the framework, since the measured costs reflect them.
 std::string cache_key(const Graph& graph, const Budget& budget, const PlanOptions& options) {
   Hash costs;
   for (const Op& op : graph.ops) costs.add(std::bit_cast<std::int64_t>(op.cost));
@@ -105,7 +107,7 @@ Plan smallest_plan(const Graph& graph, const PlanOptions& options) {
   return *plan;
 }
 
-// Either bytes, or "min" while there are none yet.
+// Returns the budget for this graph in bytes, or "min" if no plan has fixed its bytes yet.
 Budget StepPlanner::budget_for(const Graph& graph, const UsableBytes& usable_bytes,
                                bool is_revision) const {
   if (budget_.kind == Budget::Kind::share && !(is_revision && bytes_ > 0)) {

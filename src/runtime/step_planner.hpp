@@ -13,21 +13,21 @@ namespace remate {
 
 class Planner;
 
-// What the budget "auto" comes to.
+// The bytes that the budget "auto" stands for.
 Bytes automatic_budget(Bytes usable_bytes);
 
 // The plan with the lowest peak. It depends on no timing, and is kept in the cache.
 Plan smallest_plan(const Graph& graph, const PlanOptions& options);
 
-// For a step whose graph depends on its plan, and so is planned in a few rounds.
+// Options for a step whose graph depends on its plan, and which is therefore planned in rounds.
 struct Revision {
-  bool is_of_same_step = false;  // as the graph before it, so it raises no share
-  bool is_tentative = false;     // it does not raise "min" either, and its refusal says nothing
-  std::optional<std::vector<OpId>> smallest;  // known already, so there is no search for it
+  bool is_of_same_step = false;  // the graph revises the previous one, so it cannot raise a share
+  bool is_tentative = false;     // a trial, which cannot raise "min" and whose refusal is bare
+  std::optional<std::vector<OpId>> smallest;  // the lowest-peak order, if it is already known
 };
 
-// The first graph turns the budget into bytes, and later ones keep them. Only a graph with a higher
-// plain peak than any before it raises a share, and only one that needs more raises "min".
+// Plans each graph of a step. The first graph fixes the budget in bytes. Later, a budget given as a
+// share rises only for a graph with a higher plain peak, and "min" only for one that needs more.
 class StepPlanner {
  public:
   // The device memory that is free or that the step's resident tensors already hold.
@@ -35,7 +35,7 @@ class StepPlanner {
 
   explicit StepPlanner(const Budget& budget) : budget_(budget) {}
 
-  // It searches only if neither the plain order, an earlier graph's order nor the cache's fits.
+  // Searches only if the plain order, earlier graphs' orders and the cached plan all fail to fit.
   // Given the graph's batch size, a BudgetError also estimates the largest batch that would fit.
   Plan plan(const Graph& graph, const UsableBytes& usable_bytes, const PlanOptions& options,
             std::optional<BatchSize> batch_size = {}, const Revision& revision = {});
@@ -47,7 +47,8 @@ class StepPlanner {
   // The budget as far as it is known without a graph, or else 0.
   Bytes known_bytes(const UsableBytes& usable_bytes) const;
 
-  // The next graphs save memory by themselves, so a share is of this if it is above their own peak.
+  // Sets the plain peak of the user's own step, for graphs that already hold less than it does, as
+  // with a tiled loss. A share is then taken of this peak, if it is above the graph's.
   void set_plain_peak(Bytes bytes) { plain_peak_ = bytes; }
 
   int searches() const { return searches_; }

@@ -35,7 +35,7 @@ const BufferPtr& held_buffer(const Cell& cell, const Call& reader) {
   return cell.buffer;
 }
 
-// Takes back the buffers that some cells were given for a while.
+// On leaving its scope, drops the buffers that `remake` gave to cells along the way.
 struct Loans {
   ~Loans() {
     for (const CellPtr& cell : cells) cell->buffer.reset();
@@ -44,7 +44,7 @@ struct Loans {
   std::vector<CellPtr> cells;
 };
 
-// The calls that make some cells from the given ones, and what dies with each.
+// The calls that make some cells from the given ones, and the last call to use each cell between.
 struct Recipe {
   Recipe(std::span<const CellPtr> cells, const CellTest& is_given)
       : calls(calls_behind(cells, is_given)) {
@@ -115,7 +115,8 @@ Call::Call(std::vector<CellPtr> read) : inputs(std::move(read)) {
   for (const CellPtr& cell : inputs) ++cell->readers;
 }
 
-// A long chain of calls would overflow the stack, so the outermost destructor drops them all.
+// Destroying a long chain of calls recursively would overflow the stack, so nested destructors hand
+// their inputs to the outermost one, which drops them in a loop.
 Call::~Call() {
   thread_local std::vector<CellPtr>* outer = nullptr;
   for (const CellPtr& cell : inputs) --cell->readers;

@@ -26,7 +26,7 @@ struct Cell;
 using CallPtr = std::shared_ptr<Call>;
 using CellPtr = std::shared_ptr<Cell>;
 
-// The bytes of a set of cells, which it does not keep alive.
+// Sums the bytes of a set of cells without keeping them alive. A cell is in one ledger at most.
 class Ledger {
  public:
   void add(const CellPtr& cell, Bytes size);
@@ -40,39 +40,41 @@ class Ledger {
   std::shared_ptr<Bytes> total_ = std::make_shared<Bytes>(0);
 };
 
-// A storage from one write to the next.
+// A cell is the contents of a storage from one write to the next. It is *pinned* if no call can
+// make it again, so the tape must hold its memory. It is *kept* if the tape holds its memory only
+// to save a repeat. It is *in hand* while the user's code has a tensor on it.
 struct Cell {
   Cell() = default;
   Cell(const Cell&) = delete;
   Cell& operator=(const Cell&) = delete;
   ~Cell();
 
-  // FSDP empties the storage of a weight that it has gathered.
+  // Whether the data is there. Having a buffer is not enough, as FSDP empties gathered weights.
   bool is_at_hand() const { return buffer && buffer->size() >= bytes; }
   bool is_intact() const { return buffer && !(watch && watch->has_changed()); }
 
   std::int64_t number = 0;
   Bytes bytes = 0;
   BufferPtr buffer;             // null while the tape does not hold it
-  CallPtr producer;             // null if it cannot be made again, so it is pinned
-  Key mark = 0;                 // the same in another step that has made the same calls so far
+  CallPtr producer;             // null if the cell is pinned
+  Key mark = 0;                 // names the cell in any step with the same ops so far
   std::int64_t retired_at = 0;  // the tape's clock when the user's code first let go of it
   WatchPtr watch;
-  int readers = 0;        // calls that may be repeated
-  bool is_fixed = false;  // it is a weight, or is made of weights alone, so no batch changes it
-  StorageId weight = nullptr;  // if it is what a weight's storage holds now
+  int readers = 0;             // how many repeatable calls read the cell
+  bool is_fixed = false;       // a weight, or made of weights alone, so no batch changes it
+  StorageId weight = nullptr;  // set if the cell is a weight's current contents
   std::shared_ptr<Bytes> ledger;
   Bytes ledger_bytes = 0;
 };
 
-// What an op is, whatever its arguments.
+// The facts about an op that hold whatever its arguments.
 struct Operation {
   std::string kind;
   Key key = 0;
-  bool is_trusted = false;  // another library's op may do anything, so it runs once
-  bool is_filler = false;   // it reads only its input's layout
+  bool is_trusted = false;  // if not, the op may do anything, so it is never repeated
+  bool is_filler = false;   // the op reads only its input's layout, as zeros_like does
   bool only_allocates = false;
-  bool picks = false;  // a few elements of its first input
+  bool picks = false;  // the op reads only a few elements of its first input
   bool has_dynamic_shape = false;
   bool has_erratic_workspace = false;
   bool is_collective = false;
@@ -89,7 +91,7 @@ struct Cost {
   Bytes workspace = 0;
 };
 
-// A call that may be repeated.
+// A recorded call of an op that is safe to repeat. Other calls get no Call, and pin their outputs.
 struct Call {
   struct Write {
     std::size_t input = 0;
@@ -101,7 +103,7 @@ struct Call {
   Call& operator=(const Call&) = delete;
   ~Call();
 
-  // Those that are still alive, and have not been pinned since.
+  // The cells that this call made or wrote, except those that have since died or been pinned.
   std::vector<CellPtr> made() const;
 
   std::int64_t number = 0;
@@ -118,20 +120,21 @@ struct Call {
 
 using CellTest = std::function<bool(const Cell&)>;
 
-// In order, the calls that make these cells from pinned and given ones.
+// Returns, in order, the calls needed to make `cells` from pinned cells and those that `is_given`.
 std::vector<CallPtr> calls_behind(std::span<const CellPtr> cells, const CellTest& is_given);
 
-// Throws Unsupported if one of them could no longer be repeated.
+// Throws Unsupported if a pinned input of one of the calls has been changed or lost.
 void check_inputs(std::span<const CallPtr> calls);
 
-// Repeats the call, and gives each cell that it made a buffer unless it has one. It writes over an
-// input only if that is dying.
+// Repeats the call, and gives a buffer to each of its cells that has none. An in-place op works on
+// a copy of its input unless `is_dying` says that nothing else needs the input.
 void repeat(const Call& call, const CellTest& is_dying);
 
-// Makes buffers for the cells from what the tape holds, without a plan, and leaves it no more.
+// Recomputes the cells without a plan, and returns their buffers. The tape holds no more afterwards
+// than it did before.
 std::vector<BufferPtr> remake(std::span<const CellPtr> cells, Offloader* offloader);
 
-// The most that `remake` takes, which is when the tape holds only the pinned cells.
+// The peak memory of `remake` in the worst case, when the tape holds only the pinned cells.
 Bytes peak_of_remaking(const CellPtr& cell);
 
 }  // namespace remate::tape

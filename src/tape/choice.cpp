@@ -15,7 +15,7 @@ std::vector<CellPtr> kept_by(const Script& script) {
   return kept;
 }
 
-// The plan's budget and solver, with other steps or on a graph of other sizes.
+// Returns the plan with other steps, or on a graph of other sizes. Its budget and solver stay.
 Plan revised(Plan plan, const Graph& graph, std::vector<OpId> steps) {
   const Plan found = plan_with_moves(graph, std::move(steps), plan.budget_bytes);
   plan.steps = found.steps;
@@ -38,7 +38,7 @@ class Chooser {
   }
 
   Schedule best(const PlanRequest& first) const {
-    const Bytes guess = forward_->workspace(source_->saved());  // which is right if it keeps all
+    const Bytes guess = forward_->workspace(source_->saved());  // exact if the plan keeps all
     try {
       const Schedule found = plan({guess}, {.orders = first.orders, .revision = {false, true}});
       if (std::optional<Schedule> done = settled(found, first)) return *done;
@@ -58,7 +58,7 @@ class Chooser {
                 {.orders = first.orders, .revision = {true}});
   }
 
-  // What waits for a later backward stays if there is room for everything.
+  // Keeps the cells that a later backward needs, if the plan repeats nothing and they fit too.
   Schedule with_waiting(Schedule schedule) const {
     if (source_->waiting().empty() || !std::exchange(schedule.keeps_all, false)) return schedule;
     Variant variant = schedule.variant;
@@ -74,8 +74,8 @@ class Chooser {
     return std::ranges::any_of(source_->backward().stages, &Stage::guess);
   }
 
-  // A node that has not been seen to run gets room for its guess, and all the room that there is if
-  // that guess is wild. The result's graph has no guesses in it.
+  // Returns a schedule with room for the guessed workspace of each node that has not run yet, and
+  // with all possible room if a guess is wild. The result's graph has no guesses in it.
   Schedule cautious(const Schedule& best) const {
     const Variant guessed{.cut_workspace = forward_->workspace(), .has_guesses = true};
     const Bytes budget = best.plan.budget_bytes;
@@ -97,7 +97,8 @@ class Chooser {
     return found.plan.peak_bytes <= budget ? found : best;
   }
 
-  // A forward that kept what an earlier plan chose may have been the peak of this step.
+  // Raises the schedule's peak to forward's actual one, which may be higher because forward kept
+  // what an earlier plan chose.
   Schedule with_forward(const Schedule& schedule) const {
     const Plan& plan = schedule.plan;
     Variant variant = schedule.variant;
@@ -109,7 +110,8 @@ class Chooser {
 
  private:
   Schedule scheduled(Plan plan, std::shared_ptr<const Graph> graph, const Variant& variant) const {
-    // Then no stage needs a hook, and a later step need not look for its node.
+    // If the repeats can wait for stages that unpack a tensor, no stage needs a hook, and a later
+    // step need not look for its node.
     Plan postponed = revised(plan, *graph, source_->postponed(plan.steps));
     if (postponed.peak_bytes <= plan.budget_bytes) plan = std::move(postponed);
     Script script = source_->script(plan.steps, false);
@@ -121,7 +123,8 @@ class Chooser {
     return forward_->workspace(kept_by(schedule.script));
   }
 
-  // One within the same budget whose graph has room for the forward that it leads to.
+  // Replans within the same budget until the graph has room for the forward that the plan leads to.
+  // Returns nothing if no such plan fits.
   std::optional<Schedule> settled(Schedule found, const PlanRequest& first) const {
     for (const bool is_last : {false, true}) {
       const Bytes actual = forward_workspace(found), missing = actual - found.variant.cut_workspace;
@@ -137,7 +140,8 @@ class Chooser {
     return found;
   }
 
-  // The lowest peak, forward included. It depends on no timing, so each budget from there up works.
+  // Returns the schedule with the lowest peak, forward included. It depends on no timing, so every
+  // budget from that peak up works.
   Schedule tightest(Bytes guess) const {
     Schedule lowest;
     for (int round = 0; round < 3; ++round) {
@@ -157,7 +161,8 @@ class Chooser {
            simulate(*schedule.graph, steps, schedule.plan.offloading).memory[at];
   }
 
-  // A plan of this graph is within the budget, and no higher at the guesses than the schedule is.
+  // Pads each guessed stage up to the budget, so that a plan that fits the returned graph holds no
+  // more at those stages than `schedule` does.
   std::shared_ptr<const Graph> with_room_at_guesses(const Schedule& schedule) const {
     auto graph = std::make_shared<Graph>(*schedule.graph);
     const std::vector<OpId>& steps = schedule.plan.steps;
@@ -201,7 +206,8 @@ Choice choose(const StepGraph& source, const Forward& forward, bool is_sharded,
     return {best, chooser.with_forward(chooser.has_guesses() ? chooser.cautious(best) : best)};
   }
   if (best.script.is_ready() && !chooser.has_guesses()) return {best, chooser.with_forward(best)};
-  // FSDP's weights are not there to run forward again, so this step repeats every segment.
+  // FSDP has freed its gathered weights, so forward cannot run again to make the kept cells. This
+  // step repeats every segment instead.
   const PlanRequest repeat_all{.orders = {{request.orders->back()}}, .revision = {true}};
   return {best, chooser.with_forward(chooser.plan({forward.workspace()}, repeat_all))};
 }

@@ -1,4 +1,5 @@
-// Chooses a step's plan. What forward takes depends on what it keeps, so that takes a few rounds.
+// Chooses a step's plan. Forward's memory depends on what the plan keeps, and the plan depends on
+// forward's memory, so the choice takes a few rounds.
 #pragma once
 
 #include "runtime/step_planner.hpp"
@@ -8,10 +9,10 @@ namespace remate::tape {
 
 struct PlanRequest {
   std::shared_ptr<const Graph> graph;
-  std::optional<std::vector<std::vector<OpId>>> orders;  // the plan is to be one of these
+  std::optional<std::vector<std::vector<OpId>>> orders;  // if set, choose among these orders
   Revision revision;
-  bool wants_smallest = false;  // the plan with the lowest peak, whatever the budget
-  // The plan is for this budget if one fits, and is else the smallest. The user's stays as it is.
+  bool wants_smallest = false;  // asks for the plan with the lowest peak, whatever the budget
+  // Asks for a plan within this budget, or else the smallest. The user's budget is not changed.
   std::optional<Bytes> own_budget;
 };
 
@@ -20,7 +21,7 @@ using FindPlan = std::function<Plan(const PlanRequest&)>;
 
 struct Choice {
   Schedule best;    // for later steps
-  Schedule usable;  // with the cells that are at hand
+  Schedule usable;  // for this step, given what its forward kept and what is still a guess
 };
 
 Choice choose(const StepGraph& source, const Forward& forward, bool is_sharded,

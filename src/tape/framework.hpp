@@ -33,16 +33,16 @@ class Interface {
 
 class Offloaded;
 
-// Keeps a storage's memory.
+// Owns a reference to a storage, and so keeps its memory alive.
 class Buffer : public Interface {
  public:
   virtual Bytes size() const = 0;
-  // Whether a tensor uses it.
+  // Whether any tensor still uses the storage.
   virtual bool is_shared() const = 0;
   virtual std::shared_ptr<Buffer> clone() const = 0;
   virtual Key digest() const = 0;
 
-  std::shared_ptr<Offloaded> offloaded;  // once a plan has moved it
+  std::shared_ptr<Offloaded> offloaded;  // set once a plan has moved the storage
 };
 using BufferPtr = std::shared_ptr<Buffer>;
 
@@ -50,21 +50,21 @@ using BufferPtr = std::shared_ptr<Buffer>;
 class Storage : public Interface {
  public:
   virtual bool is_alive() const = 0;
-  // Null once it has died.
+  // Returns null once the storage has died.
   virtual BufferPtr hold() const = 0;
 };
 
-// Notices a change to a tensor that the framework has counted, without keeping its memory.
+// Notices a write that raised a tensor's version counter, without keeping the tensor's memory.
 class Watch : public Interface {
  public:
   virtual bool has_changed() const = 0;
 };
 using WatchPtr = std::shared_ptr<const Watch>;
 
-// Tells storages apart while they live. A dead one's may be given to a new one.
+// Identifies a storage while it lives. A new storage may get the id of a dead one.
 using StorageId = const void*;
 
-// A number for each dimension. Allocating these would be a large part of recording a call.
+// A shape or strides. A few are stored inline, or allocating them would dominate recording a call.
 class Dimensions {
  public:
   Dimensions() = default;
@@ -90,12 +90,12 @@ struct Place {
   Dimensions shape;
   Dimensions strides;
   std::int64_t offset = 0;
-  Key type = 0;  // of its elements, and its device
+  Key type = 0;  // a hash of the element type and the device
 
   bool operator==(const Place&) const = default;
 };
 
-// A dense tensor, for the length of one call.
+// A dense tensor. This object is valid only during one call.
 class Tensor : public Interface {
  public:
   virtual Bytes storage_bytes() const = 0;

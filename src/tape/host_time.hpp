@@ -12,14 +12,14 @@ namespace remate::tape {
 
 // How often each thing happened in a forward pass.
 struct Activity {
-  // Of the user's code and of autograd, with or without Remate.
+  // The time of the user's code and of autograd, which is spent with or without Remate.
   double plain_ticks() const {
     return 2.0 * calls + 2.0 * views + 3.0 * modules + 8.0 * large_calls;
   }
   double recording_ticks() const {
     return 20.0 * calls + 10.0 * views + 5.0 * modules + 9.0 * saved + 55.0 * large_calls;
   }
-  // When only the outline is followed.
+  // The time that Remate adds to an unrecorded step, of which it follows only the outline.
   double following_ticks() const { return 8.0 * modules + 6.5 * saved + 12.0 * large_calls; }
 
   std::int64_t calls = 0;

@@ -10,7 +10,7 @@
 namespace remate::tape {
 namespace {
 
-// The movable residents are the last tensors of a graph.
+// Maps a graph's tensors to cells and weights. The movable residents are the graph's last tensors.
 class Tensors {
  public:
   Tensors(const Graph& graph, const StepGraph& source)
@@ -40,12 +40,12 @@ class Tensors {
   std::unordered_map<StorageId, TensorId> weights_;
 };
 
-// A schedule, and the step at which each of a script's positions begins.
+// A schedule to place moves on. `rules.boundaries` has the step of each MoveScript position.
 struct Timeline {
   std::shared_ptr<const Graph> graph;
   std::vector<OpId> steps;
   MoveRules rules;
-  std::int64_t cut = 0;  // a position
+  std::int64_t cut = 0;  // the MoveScript position of forward's end
 };
 
 Timeline as_planned(const Schedule& schedule, OpId cut) {
@@ -56,7 +56,8 @@ Timeline as_planned(const Schedule& schedule, OpId cut) {
   return line;
 }
 
-// Each call of forward is followed by an op that holds whatever else was in memory at the time.
+// Builds the graph with forward unrolled into its calls. Each call is followed by an op whose
+// workspace stands for whatever else was in memory at the time.
 class Unroller {
  public:
   Unroller(const Schedule& schedule, const StepGraph& source, const Forward& forward)
@@ -72,7 +73,7 @@ class Unroller {
     }
   }
 
-  // Nothing if some call is from an earlier step.
+  // Returns nothing if some call is from an earlier step.
   std::optional<Timeline> run() {
     add_forward();
     if (std::count(new_ids_.begin(), new_ids_.begin() + source_.cut(), -1) > 0) return std::nullopt;
@@ -131,7 +132,7 @@ class Unroller {
     for (auto step = std::ranges::find(steps, source_.cut()); step != steps.end(); ++step) {
       add_step(new_ids_[*step], true);
     }
-    // The user's code may write to a cell for as long as it has it.
+    // A cell is not stored until the user's code, which may write to it, has let go of it.
     const std::vector<Visit>& visits = forward_.visits();
     for (const auto& [tensor, cell] : tensors_.cells) {
       const auto visit = cell->retired_at == 0 ? visits.end()
@@ -141,7 +142,8 @@ class Unroller {
     }
   }
 
-  // In forward, an op's number is also its step.
+  // Gives forward's filler ops the memory that the graph does not explain. In forward, an op's id
+  // is also its step.
   void fill_workspaces() {
     const Simulation bare = simulate(graph_, line_.steps);
     const std::vector<Bytes> levels = forward_.levels_by_visit(kept_);

@@ -8,10 +8,10 @@
 
 namespace remate::tape {
 
-// The movable residents become tensors of their own, and the optimizer's step a row of updates.
+// Gives each movable resident its own tensor, and splits the optimizer's step into its updates.
 Graph with_movables(Graph graph, const StepGraph& source);
 
-// Gives the schedule's program its moves. A `cautious` one keeps as much away as it can.
+// Adds moves to the schedule's program. With `is_cautious`, as much as possible stays offloaded.
 Schedule with_moves(Schedule schedule, const StepGraph& source, const Forward& forward,
                     bool is_cautious);
 

@@ -120,7 +120,7 @@ void Offloader::follow(MoveScriptPtr script, std::int64_t position, const FindCe
   }
   expect(*script);
   borrowed_.clear();
-  // The latest move of each before that position.
+  // Find each cell's and resident's latest move before `position`.
   std::map<std::pair<bool, std::int64_t>, ActionKind> latest;
   for (const std::size_t at : script->away) latest[{false, at}] = ActionKind::free;
   const std::vector<MoveScript::Action>& actions = script->actions;
@@ -181,7 +181,8 @@ void Offloader::begin_update(std::size_t update) {
       script_ && position_ >= script_->cut && position_ < script_->updates.at(update);
   if (is_planned) reach(script_->updates[update]);
   const std::vector<std::size_t>& needed = movables_->updates.at(update).residents;
-  // Those that were restored take no more room than the plan has left for them.
+  // Without a plan, the other residents go out to make room. Restored ones may stay, since the plan
+  // has left room for them.
   const bool has_room = is_planned || (script_ && script_->empty());
   for (std::size_t at = 0; !has_room && at < residents_.size(); ++at) {
     if (residents_[at].is_expected && std::ranges::count(needed, at) == 0)
@@ -240,7 +241,7 @@ Bytes Offloader::missing_bytes(std::span<const StorageId> weights) const {
   return bytes;
 }
 
-// The last ones are the optimizer's state, which is needed latest.
+// Sheds from the end of the list, where the optimizer's state is, since that is needed latest.
 Bytes Offloader::shed(Bytes bytes, std::span<const StorageId> but) {
   const std::vector<std::size_t> staying = positions_of(but);
   Bytes freed = 0;

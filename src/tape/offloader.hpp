@@ -1,7 +1,8 @@
 // Moves weights, optimizer state and kept cells out and back while a step runs.
 //
-// What is away can still be read and written, only slowly. So a step's results never depend on the
-// moves, and a step that leaves its plan just fetches each weight for the call that needs it.
+// A storage that is *away* (offloaded) can still be read and written, only slowly. So a step's
+// results never depend on the moves, and a step that leaves its plan just fetches each weight for
+// the call that needs it.
 #pragma once
 
 #include <unordered_map>
@@ -18,19 +19,19 @@ inline bool is_movable(const Cell& cell) {
   return cell.bytes >= least_moved_bytes;
 }
 
-// A front end's hold on the storages that move together. Each call may be made twice, and a
-// `finish` may come without its `begin`.
+// The front end's way to transfer a group of storages that move together. Each method may be called
+// twice, and a `finish` may come without its `begin`.
 class Mover : public Interface {
  public:
   virtual void begin_store() = 0;
   virtual void finish_store() = 0;
   virtual void begin_load() = 0;
   virtual void finish_load() = 0;
-  // Brings them back from where they are stored, for good.
+  // Brings the storages back into ordinary memory for good.
   virtual void restore() = 0;
 };
 
-// What could leave the device between two steps.
+// The weights and optimizer state that may be offloaded, and the updates that need them.
 struct Movables {
   struct Resident {
     std::string name;
@@ -69,11 +70,12 @@ struct MoveScript {
   std::vector<Action> actions;
   std::vector<std::size_t> away;  // the residents that are out at position 0
   std::int64_t cut = 0;
-  std::vector<std::int64_t> updates;  // their positions
+  std::vector<std::int64_t> updates;  // the position of each update
 };
 using MoveScriptPtr = std::shared_ptr<const MoveScript>;
 
-// Where a mover's storages are. Each step of the way may be skipped or asked for twice.
+// Tracks where a mover's storages are. Each of store, free, load and await may be skipped or asked
+// for twice.
 class Offloaded {
  public:
   Offloaded(std::unique_ptr<Mover> mover, Bytes bytes, std::shared_ptr<Bytes> away_total);
@@ -89,7 +91,7 @@ class Offloaded {
   void await();
   // Ends the transfer that is under way.
   void settle();
-  // Other code may have brought some of it back, by using it.
+  // Stores the storages again if they should be away, since using them may have brought data back.
   void sweep();
   void restore();
 
@@ -106,7 +108,7 @@ class Offloaded {
 class Offloader {
  public:
   using MoverFor = std::function<std::unique_ptr<Mover>(const Buffer&)>;
-  // Null if the cell may not move now.
+  // Finds a cell by its number, or returns null if the cell may not move now.
   using FindCell = std::function<CellPtr(std::int64_t number)>;
   using Room = std::function<Bytes()>;
 
@@ -118,29 +120,29 @@ class Offloader {
   void set_residents(std::shared_ptr<const Movables> movables,
                      std::vector<std::unique_ptr<Mover>> movers);
   const std::shared_ptr<const Movables>& movables() const { return movables_; }
-  // Of the residents that are in, less the cells that are out.
+  // The bytes of the residents that are in memory, less those of the cells that are away.
   Bytes balance() const { return resident_bytes_ - *away_total_; }
 
-  // Puts the residents and these cells where the script has them at that position, and goes on
-  // from there. With no script, or one for other residents, they are all out.
+  // Puts the residents and `cells` where the script has them at `position`, and goes on from there.
+  // With no script, or one made for other residents, all residents are moved out.
   void follow(MoveScriptPtr script, std::int64_t position, const FindCell& find_cell = {},
               std::span<const CellPtr> cells = {}, const Room& room = {});
-  // Its residents are not worth restoring between their moves.
+  // Marks the residents that the script moves, so that they are not restored between its moves.
   void expect(const MoveScript& script);
   // Makes the moves up to and at that position. Given `room`, only loads that fit in it are begun.
   void reach(std::int64_t position, const FindCell& find_cell = {}, const Room& room = {});
-  // The same for one of forward's calls.
+  // Like `reach`, for the position of forward's call number `call`.
   void reach_call(std::int64_t call, const FindCell& find_cell, const Room& room);
   void begin_update(std::size_t update);
   void end_update(std::size_t update);
-  // Before the user's code goes on, which may write to anything.
+  // Finishes the residents' transfers before the user's code, which may write to them, goes on.
   void settle();
 
-  // For a use outside the script. Those that were away go back at the next `give_back`.
+  // Loads weights for a use outside the script. The next `give_back` moves them out again.
   void borrow(std::span<const StorageId> weights);
   void give_back(std::span<const StorageId> but = {});
   Bytes missing_bytes(std::span<const StorageId> weights) const;
-  // Moves residents out until it has freed so much. Returns what it has freed.
+  // Moves residents other than `but` out until `bytes` are freed. Returns the bytes freed.
   Bytes shed(Bytes bytes, std::span<const StorageId> but = {});
   void sweep(StorageId weight);
   void sweep();

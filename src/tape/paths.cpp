@@ -7,12 +7,13 @@ namespace {
 
 constexpr std::size_t most_routes = 32;
 constexpr std::size_t longest_trail = 1 << 20;
-// A batch above this share of a route's gains too little from a plan of its own.
+// A batch above this share of a route's batch gains too little from a plan of its own.
 constexpr double notably_smaller = 0.85;
 // About what measuring and planning take, in steps.
 constexpr double price_of_a_plan = 3;
 
-// Once the waste has reached the price of a plan, buying one costs at most twice the best choice.
+// Whether a smaller batch should get its own plan. As in ski rental, waiting until the waste equals
+// the price of a plan costs at most twice the best choice.
 bool is_worth_a_plan(Route& route, const Situation& situation) {
   const double share =
       1.0 * situation.batch_bytes / std::max<Bytes>(1, route.situation.batch_bytes);
@@ -121,7 +122,7 @@ Routes::Forecast Routes::forecast(const Situation& situation) {
     const Situation& known = route->situation;
     if (known.key == model.situation.key && known.batch == model.situation.batch) {
       forecast.allowance.marks.push_back(route->marks);
-      // The first backward of a step is the one that all of its first forward led to.
+      // Of a step's several backwards, the first has the moves that cover its first forward.
       if (route->moves && (!forecast.moves || route->moves->cut < forecast.moves->cut)) {
         forecast.moves = route->moves;
       }
@@ -133,7 +134,7 @@ Routes::Forecast Routes::forecast(const Situation& situation) {
 }
 
 void Routes::add(RoutePtr route) {
-  // One with no program is of use only until a plan that may serve again has its marks.
+  // A route with no program only tells forward what to keep, so a newer one on its path ends it.
   std::erase_if(routes_, [&](const RoutePtr& older) {
     return replaces(*route, *older) ||
            (!older->program && older->ending.holdings == route->ending.holdings);

@@ -14,11 +14,13 @@ namespace remate::tape {
 
 using Sizes = std::vector<std::int64_t>;
 
+// A trail is the fingerprint of a training step: a running hash and the sizes at each event. The
+// events are calls, or in an outline, saved tensors and outputs.
 struct Trail {
   struct Step {
-    Key key = 0;  // of all that has happened so far
+    Key key = 0;  // a hash of all events up to this one
     std::size_t sizes_end = 0;
-    Key cost_key = 0;  // 0 if its cost is not to be stored
+    Key cost_key = 0;  // 0 if the event's cost is not to be cached
     Cost cost;
   };
 
@@ -29,36 +31,37 @@ struct Trail {
 // What is known of a step when it begins.
 struct Situation {
   Key key = 0;
-  Sizes batch;  // the dimensions of all its tensors
+  Sizes batch;  // the dimensions of all the batch's tensors
   Bytes batch_bytes = 0;
 };
 
 // What is known of a step when its backward is called.
 struct Ending {
-  Key surroundings = 0;  // what backward is asked for, and what is resident
-  Key holdings = 0;      // the path, and which cells the user's code holds
+  Key surroundings = 0;  // a hash of what backward is asked for, and what is resident
+  Key holdings = 0;      // a hash of the path, and of which cells the user's code holds
   Sizes sizes;
 };
 
-// Whether there is room for the step's activations twice. If a step that is not recorded strays,
-// all that it has saved stays in memory through backward.
+// Whether the budget has room for the step's activations twice. An unrecorded step needs that
+// margin: if it strays from its route, all that it has saved stays in memory through backward.
 bool has_headroom(const Plan& plan);
 
 struct Route {
-  // Whether a step on it need not be recorded.
+  // Whether a step on this route has so much room that it need not be recorded.
   bool is_ample() const { return program && keeps_all && has_headroom(plan); }
 
   Situation situation;
   Trail calls;
-  Trail outline;  // what can be seen of it without recording
+  Trail outline;  // the trail that is visible without recording: modules, saved tensors, outputs
   Ending ending;
-  std::shared_ptr<const Program> program;  // null if no other step can use it
+  std::shared_ptr<const Program> program;  // null if no later step can reuse the plan
   std::shared_ptr<const Marks> marks;
   bool keeps_all = false;
   Plan plan;
   std::shared_ptr<const Graph> graph;
-  MoveScriptPtr moves;  // they are of use to forward even with no program
-  double waste = 0;  // by smaller steps that a plan of their own would have made faster, in steps
+  MoveScriptPtr moves;  // forward uses these even if there is no program
+  // The time, in steps, that smaller batches have lost by using this plan and not their own.
+  double waste = 0;
 };
 using RoutePtr = std::shared_ptr<Route>;
 
@@ -70,7 +73,7 @@ class Follower {
   void start(std::vector<RoutePtr> routes);
   void add_key(Key key) { key_ = mix(key_, key); }
   void add_size(std::int64_t size);
-  // Ends a step of the trail. Returns a cost that is no lower than its own, if a route has one.
+  // Ends an event of the trail. Returns an upper bound on its cost if a route still matches.
   std::optional<Cost> advance();
   void note_cost(Key cost_key, const Cost& cost);
   void lose();
@@ -79,7 +82,7 @@ class Follower {
   bool is_lost() const { return is_lost_; }
   bool is_on_a_route() const { return !routes_.empty(); }
   const Trail& trail() const { return trail_; }
-  // Those that end where the step is now, with no larger size since the last step.
+  // The routes that end at this event, and have no size below the step's.
   std::vector<RoutePtr> completed() const;
 
  private:
@@ -98,7 +101,7 @@ class Routes {
  public:
   struct Forecast {
     std::vector<RoutePtr> routes;
-    Allowance allowance;  // its room is the whole budget
+    Allowance allowance;  // `room` is the whole budget here; the tape subtracts the residents
     MoveScriptPtr moves;
     bool is_covered = false;  // some route had a batch at least as large
     bool is_ample = false;
@@ -107,7 +110,8 @@ class Routes {
   Forecast forecast(const Situation& situation);
   void add(RoutePtr route);
   void note_use(const RoutePtr& route);
-  // A step that was not recorded left its route. The next ones are recorded, and more each time.
+  // Notes that an unrecorded step left its route. The next steps are recorded, twice as many after
+  // each stray.
   void note_stray();
   std::size_t size() const { return routes_.size(); }
 

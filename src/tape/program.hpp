@@ -9,7 +9,8 @@
 
 namespace remate::tape {
 
-// A tape numbers its cells, calls and saved tensors. A program counts from those at a step's start.
+// The tape's counters at the start of a step. A program's numbers are relative to these, so that
+// they hold for later steps too.
 struct Origin {
   std::int64_t cell = 0;
   std::int64_t call = 0;
@@ -17,38 +18,42 @@ struct Origin {
   NodeNumber node = 0;
 };
 
+// A plan as the repeats and frees to perform between autograd's nodes.
 struct Program {
-  // Its numbers are positions in `cells` and `calls`.
+  // Repeats a call, frees cells, or both. Each is given by its position in `calls` or `cells`.
   struct Action {
     std::optional<std::size_t> call;
     std::vector<std::size_t> frees;  // once the call has run
-    std::int64_t step = 0;           // of the plan, counted from the end of forward
+    std::int64_t step = 0;           // the plan's step, counted from the end of forward
   };
-  // One of autograd's nodes. It runs between two positions in `actions`.
+  // One of autograd's nodes. The actions before `start` must precede it, and those from `start` to
+  // `end` free what it was the last to read.
   struct Stage {
     NodeNumber node = 0;
     std::int64_t step = 0;
     std::size_t start = 0;
     std::size_t end = 0;
-    // Unpacking a saved tensor shows that a node has begun. One that might not do so needs a hook.
+    // The replay learns that a node has begun when the node unpacks a saved tensor. A node that
+    // might allocate first, or unpack nothing, needs a hook instead.
     bool needs_hook = false;
-    // It might write to these saved tensors, which a later repeat reads, so it gets copies.
+    // The saved tensors that the node gets as copies, since it might write to them and a later
+    // repeat reads them.
     std::vector<std::int64_t> lent;
   };
 
   std::vector<std::int64_t> cells;
   std::vector<std::int64_t> calls;
-  std::vector<std::size_t> kept;     // at the start of backward
-  std::vector<std::size_t> carried;  // through it, for a later backward
-  std::vector<Action> forward;       // makes the kept cells from nothing
+  std::vector<std::size_t> kept;     // the cells that must be there when backward starts
+  std::vector<std::size_t> carried;  // the cells that stay for a later backward
+  std::vector<Action> forward;       // runs forward again if kept cells are missing
   std::vector<Action> actions;
   std::vector<Stage> stages;
   std::unordered_map<std::int64_t, std::size_t> stage_of_saved;
-  MoveScriptPtr moves;              // for the user's forward and this backward, if they fit
+  MoveScriptPtr moves;              // for the user's forward and `actions`; null if none fit
   MoveScriptPtr moves_after_rerun;  // for `forward` and `actions`
 };
 
-// A program with one step's cells and calls.
+// A script is a program bound to one step's cells and calls. It is ready if no kept cell is lost.
 struct Script {
   bool is_ready() const;
 
@@ -77,11 +82,11 @@ class Replay {
   void begin(const std::vector<CellPtr>& kept);
   void reach(std::size_t stage);
   void leave(std::size_t stage);
-  // A copy of the saved tensor's cell if its stage is to get one, or else null.
+  // Returns a copy of the cell if the saved tensor is among its stage's `lent`, or else null.
   BufferPtr lend(const Saved& saved, const Cell& cell);
   // Whether the saved tensor's stage is under way, and nothing reads the cell after it.
   bool is_last_use(const Saved& saved, const Cell& cell) const;
-  // Returns the cells that it has carried.
+  // Frees what the repeats made, and returns the cells that stay for a later backward.
   std::vector<CellPtr> end();
 
  private:
@@ -94,7 +99,7 @@ class Replay {
   Script script_;
   Origin origin_;
   std::shared_ptr<Offloader> offloader_;
-  std::int64_t cut_ = 0;  // of the moves that are followed
+  std::int64_t cut_ = 0;  // the position of forward's end in the move script being followed
   std::unordered_map<std::int64_t, CellPtr> cells_by_number_;
   std::size_t next_ = 0;
   std::unordered_map<const Cell*, BufferPtr> copies_;

@@ -16,7 +16,7 @@ void add_once(std::vector<EntryPtr>& entries, const EntryPtr& entry) {
   if (!is_among(entries, entry)) entries.push_back(entry);
 }
 
-// What a kernel's choice of copying its input depends on: gaps, overlaps and the order of strides.
+// Hashes a layout's gaps, overlaps and stride order, which decide whether a kernel copies an input.
 Key pattern_of(const Place& place) {
   Key pattern = place.shape.size();
   for (std::size_t at = 0; at < place.shape.size(); ++at) {
@@ -106,8 +106,8 @@ Recorder::Inputs Recorder::meet_inputs(const Invocation& invocation) {
         continue;
       }
       add_once(role == Role::read ? inputs.read : inputs.statistics, entry);
-      // A mask that sets a result's size must come out the same, even from a GPU's kernels. And a
-      // kernel out of sight has filled a blank tensor.
+      // Two kinds of input are pinned. A mask that sets a result's size must come out the same,
+      // which a GPU's repeat may not. A blank tensor that is read was filled by an unseen kernel.
       const bool selects =
           operation.has_dynamic_shape && invocation.operands[at].tensor->is_boolean;
       if (role == Role::read && (selects || entry->is_blank)) storages_->pin(*entry);
@@ -134,11 +134,11 @@ void Recorder::follow(const Invocation& invocation, const Inputs& inputs) {
   }
 }
 
-// Null if it is not safe to repeat.
+// Returns null if the call is not safe to repeat.
 CallPtr Recorder::new_call(const Invocation& invocation, const Inputs& inputs) {
   const Operation& operation = *invocation.operation;
   const auto is_pinned = [](const EntryPtr& entry) { return !entry->cell->producer; };
-  // To repeat what a custom function makes of its scratch buffer, that buffer would have to stay.
+  // A call that reads a custom function's scratch buffer is not repeated, or the buffer would stay.
   const auto is_scratch = [&](const EntryPtr& entry) {
     return entry->function && entry->function == invocation.in_function && is_pinned(entry);
   };
@@ -176,7 +176,8 @@ void Recorder::overwrite(const Inputs& inputs) {
   }
 }
 
-// Only those that could move. Their size is noted even with no offloader, for a refusal's advice.
+// Returns the weights among the tensors that are large enough to offload. Their size is noted even
+// with no offloader, so that a refusal can say what offloading would reach.
 std::vector<StorageId> Recorder::weights_among(std::span<const Tensor* const> tensors) {
   std::vector<StorageId> weights;
   Bytes bytes = 0;
@@ -214,7 +215,8 @@ std::optional<Cost> Recorder::make_room_for(Invocation& invocation, Key key,
   if (invocation.in_function && !weights.empty()) {
     std::ranges::copy(weights, std::back_inserter(owner->weights[*invocation.in_function]));
   }
-  // Other code's calls come and go, and would shift the positions of the moves.
+  // An unrecorded call is a visit only if it reads weights. Such calls vary between steps, and
+  // would shift the positions of the moves.
   if (storages_->offloader && (is_recorded || !weights.empty())) {
     tape_->visit({storages_->clock(), call != nullptr ? std::optional(call->number) : std::nullopt,
                   layers_.back().layer, std::move(weights), cost ? cost->seconds : 0},
@@ -391,8 +393,8 @@ BufferPtr Recorder::recall(const Saved& saved) {
   return buffer;
 }
 
-// With no plan, each cell would be made from the batch. So those that come next are kept on the
-// way.
+// Remakes a cell. With no plan, each cell would be remade all the way from the batch, so the cells
+// just before this one, which backward reads next, are kept in up to half the free room.
 BufferPtr Recorder::remake_with_spares(const CellPtr& cell, Bytes peak_bytes) {
   std::vector<CellPtr> cells{cell};
   if (storages_->allowance.marks.empty()) {

@@ -17,29 +17,30 @@ class Invocation : public Interface {
   };
   struct Results {
     std::vector<const Tensor*> tensors;
-    bool is_plain = true;      // storages and places are all that there is to them
+    bool is_plain = true;      // each result is fully described by its storage and place
     bool is_decision = false;  // a repeat that rounded differently would choose other indices
   };
 
   virtual Bytes guess_output_bytes(Bytes input_bytes) = 0;
   virtual Key random_state() = 0;
-  // Before a call that draws, so that a repeat can draw the same.
+  // Called before a call that draws random numbers, so that a repeat can draw the same ones.
   virtual void save_random_state() = 0;
   virtual void run() = 0;
-  // Runs it. The cost's workspace is left to the caller.
+  // Runs the call and measures it. The caller works out the cost's workspace.
   virtual Cost measure() = 0;
-  // Drops the results, and runs it again now that the kernel is warm. The peak is 0 if not read.
+  // Drops the results and reruns the call with the kernel warm. The peak is 0 if it was not read.
   virtual Cost measure_again() = 0;
   virtual const Results& results() = 0;
-  // `inputs` has each operand's position among the kernel's inputs, or nothing if it is not read.
-  // `outputs` are the positions of the kernel's outputs among the results.
+  // Makes the kernel that repeats this call. `inputs` has each operand's position among the
+  // kernel's inputs, or nothing if it is not read. `outputs` are the positions of the kernel's
+  // outputs among the results.
   virtual std::unique_ptr<Kernel> kernel(std::span<const std::optional<std::size_t>> inputs,
                                          std::span<const std::size_t> outputs) = 0;
 
   const Operation* operation = nullptr;
   std::vector<Operand> operands;
-  Key choices = 0;  // the other arguments and the settings, as far as they bear on memory
-  Sizes sizes;      // the arguments that can only add to its memory as they grow
+  Key choices = 0;  // a hash of the other arguments and settings that bear on memory
+  Sizes sizes;      // the arguments whose growth can only add to the call's memory
   bool is_plain = true;
   bool draws = false;
   bool has_own_random_state = false;      // a repeat would draw other numbers
@@ -58,25 +59,28 @@ class Recorder {
   void note_node(NodeNumber node) { owner->note_node(node, layers_.back().layer); }
 
   void record(Invocation& invocation);
-  // For a call that only makes a view of the tensor, which has yet to share its base's version.
+  // Records a call that only makes a view. It takes the base tensor, since the new view does not
+  // share the base's version counter yet.
   void view(const Operation& operation, const Tensor& tensor);
-  // The tensor was made from the host's data, and its maker may go on writing to it.
+  // Adds a tensor that was made from the host's data. If `may_change`, its maker can write to it.
   void adopt(const Tensor& tensor, bool may_change);
-  // For a call that has nothing to do with the tape, but takes memory during the step.
-  // With `is_of_step`, so do its inputs.
+  // Runs a call that is not recorded but takes memory during the step, and counts its outputs. With
+  // `is_of_step`, its inputs count too.
   void count(Invocation& invocation, bool is_of_step);
 
-  // Before and after a call that runs out of sight, and takes so much.
+  // For a call that the recorder cannot see: `allow` makes room before it, and `take_result` adds
+  // each of its results, pinned, afterwards.
   void allow(Bytes peak_bytes, std::span<const Tensor* const> inputs = {});
   void take_result(const Tensor& tensor);
-  // A backward that builds a graph is recorded like forward, and reads saved tensors with no plan.
-  // This returns null if the user's code still has the storage. Otherwise the caller makes a tensor
-  // of the result, and passes that to Storages::revive.
+  // Returns a saved tensor's memory to a backward that builds a graph, which is recorded like
+  // forward and has no plan. The caller makes a tensor of it, and passes that to Storages::revive.
+  // Returns null if the user's code still has the storage.
   BufferPtr recall(const Saved& saved);
 
   PassPtr owner;
 
  private:
+  // A layer that is running, and how many calls it has made so far.
   struct Frame {
     std::shared_ptr<const Layer> layer;
     std::int64_t calls = 0;

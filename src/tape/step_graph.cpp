@@ -127,7 +127,8 @@ StepGraph::StepGraph(const Tape& tape, Backward backward, Frame frame, Bytes for
   for (const PassPtr& pass : tape.passes()) {
     function_weights_.insert(pass->weights.begin(), pass->weights.end());
   }
-  // A call's op also has the cost of repeating it, which must not add to the plain step's.
+  // Each call's op carries its own time and a repeat's overhead, so both come off forward's op to
+  // leave the plain step's total unchanged.
   for (const CallPtr& call : calls_)
     other_seconds_ -= call->cost.seconds + frame_.tick * repeat_ticks;
 }
@@ -173,7 +174,7 @@ Graph StepGraph::build(const Variant& variant) const {
 
 Graph StepGraph::build_fixed(const Variant& variant) const {
   GraphBuilder builder(rounding_);
-  std::vector<ValueId> batch;  // so that the graph shows what grows with it
+  std::vector<ValueId> batch;  // read by the calls, so that the graph shows what grows with it
   for (const auto& [name, bytes] : frame_.residents) {
     if (bytes <= 0) continue;
     const ValueId id = builder.add_resident(name, {.bytes = bytes});
@@ -208,7 +209,7 @@ Graph StepGraph::build_fixed(const Variant& variant) const {
                       .effect = effect,
                       .seconds = stage.seconds,
                       .workspace = stage.workspace + (variant.has_guesses ? stage.guess : 0)};
-    for (const Saved* saved : stage.saved) {  // it may get copies
+    for (const Saved* saved : stage.saved) {  // count the copies that Replay::lend may make
       const Entry& entry = *saved->entry;
       if (stage.may_write && !entry.is_weight && reread.contains(entry.cell.get())) {
         record.workspace += entry.cell->bytes;
@@ -325,7 +326,7 @@ std::vector<OpId> StepGraph::postponed(const std::vector<OpId>& steps) const {
   return order;
 }
 
-// It goes through the steps backwards, so that it meets each cell's last use first.
+// Walks the steps backwards, so as to meet each cell's last use first.
 Script StepGraph::script(const std::vector<OpId>& steps, bool carries) const {
   auto program = std::make_shared<Program>();
   Script script{.program = program};

@@ -1,13 +1,15 @@
-// Turns a tape and its backward into a Graph, and a plan of that into a program.
+// Turns a tape and its backward into a Graph, and a plan for that graph into a program.
 //
-// The graph's ops are: the user's forward, its calls, its end, the stages and the optimizer's step.
+// The graph's ops are, in order: the user's forward as one op, the calls that may be repeated, the
+// *cut* that marks the end of forward, the stages, and the optimizer's step.
 #pragma once
 
 #include "tape/tape.hpp"
 
 namespace remate::tape {
 
-// One of autograd's nodes. Its gradients are positions in Backward::gradient_bytes.
+// A stage is one of autograd's nodes. It reads `gradients` and makes `made`, which are positions in
+// Backward::gradient_bytes.
 struct Stage {
   std::string name;
   std::string layer;
@@ -17,47 +19,49 @@ struct Stage {
   std::vector<std::size_t> made;
   double seconds = 0;
   Bytes workspace = 0;
-  Bytes guess = 0;             // more workspace, of a node that has yet to be seen to run
-  bool unpacks_first = false;  // before it allocates anything
-  bool may_write = false;      // to what it saved
-  bool reuses_saved = false;   // its first gradient overwrites its first saved tensor, if that dies
+  Bytes guess = 0;             // extra workspace, guessed for a node that has not run yet
+  bool unpacks_first = false;  // the node unpacks a saved tensor before it allocates anything
+  bool may_write = false;      // the node may write to its saved tensors
+  bool reuses_saved = false;   // its first gradient overwrites its first saved tensor, if dying
 };
 
 struct Backward {
   std::vector<Stage> stages;
   std::vector<Bytes> gradient_bytes;
   std::vector<std::size_t> tangents;  // the gradients that come from outside the stages
-  std::vector<std::size_t> lasting;   // those that are still there at the end
+  std::vector<std::size_t> lasting;   // the gradients that are still there at the end
   bool keeps_graph = false;
-  bool has_wild_guess = false;  // nothing like one of its nodes has been seen to run
+  bool has_wild_guess = false;  // some guess has no measurement of a similar node behind it
 };
 
-// What a step holds and does beside the cells and calls that are planned.
+// A frame is the part of a step around the planned cells and calls: its residents and its update.
 struct Frame {
   std::string name;
   std::vector<std::pair<std::string, Bytes>> residents;
   Bytes step_workspace = 0;
   double step_seconds = 0;
-  double tick = 0;          // in seconds
-  Bytes unsplit_bytes = 0;  // what the plain step's loss would hold beyond this one's
-  // Their bytes are among the residents', and their updates stand for the optimizer's step.
+  double tick = 0;          // seconds per tick (see host_time.hpp)
+  Bytes unsplit_bytes = 0;  // how much more the loss would hold if it were not split into tiles
+  // What may be offloaded. `residents` includes its bytes, and its updates replace the optimizer's
+  // step.
   std::shared_ptr<const Movables> movables;
 };
 
 // The memory of the user's forward as it ran, above what is still held at backward.
 class Forward {
  public:
-  // It covers the passes from `first` on.
+  // Covers the passes from `first` on.
   Forward(const Tape& tape, const Pass& first, Bytes gradient_bytes, bool offloads = false);
 
-  // The most that it takes beside these cells, if it keeps them. One that offloads has
-  // moved all that it can, and holds only the weights of its call.
+  // The most that forward takes beside the `kept` cells. If it offloads, it is assumed to have
+  // moved out all that it can, and to hold only the weights of the current call.
   Bytes workspace(std::vector<CellPtr> kept = {}) const;
-  // With all that it did keep, which an earlier plan chose.
+  // Forward's actual peak, which includes the cells that an earlier plan told it to keep.
   Bytes peak_bytes() const { return peak_bytes_ + carried_bytes_; }
   void set_offloads(bool offloads) { offloads_ = offloads; }
   const std::vector<Visit>& visits() const { return visits_; }
-  // With these cells kept and no moves: the most before the first visit, and from each to the next.
+  // Forward's peak before the first visit and from each visit to the next, with these cells kept
+  // and no moves.
   std::vector<Bytes> levels_by_visit(std::vector<CellPtr> kept) const;
 
  private:
@@ -75,18 +79,18 @@ class StepGraph {
   StepGraph(const Tape& tape, Backward backward, Frame frame, Bytes forward_workspace);
 
   Graph build(const Variant& variant) const;
-  // The same, with nothing movable.
+  // Like `build`, but with nothing movable.
   Graph build_fixed(const Variant& variant) const;
   // The plain step's peak at its loss, if this step's loss is split, or else 0.
   Bytes unsplit_peak() const;
   OpId cut() const { return 1 + static_cast<OpId>(calls_.size()); }
-  // Null if the op is no stage.
+  // Returns null if the op is not a stage.
   const Stage* stage_at(OpId op) const;
   // The saved cells that a plan may drop.
   const std::vector<CellPtr>& saved() const { return saved_; }
-  // Those that autograd will still hold after this backward.
+  // The droppable cells that autograd will still hold after this backward.
   const std::vector<CellPtr>& waiting() const { return waiting_; }
-  // Of those that this backward does not read.
+  // The bytes of the waiting cells that this backward does not read.
   Bytes unread_bytes() const;
   const std::vector<CallPtr>& calls() const { return calls_; }
   const Backward& backward() const { return backward_; }
@@ -94,12 +98,13 @@ class StepGraph {
   // Null if nothing is offloaded.
   const std::shared_ptr<const Movables>& movables() const { return frame_.movables; }
   std::vector<StorageId> weights_of(OpId op) const;
-  // Those that the graph has a tensor for.
+  // Returns the loose cells, which are neither pinned nor in hand. Only they are graph tensors.
   std::vector<CellPtr> loose(std::vector<CellPtr> cells) const;
 
-  // Orders that keep the last few segments whole, and repeat each other one on demand.
+  // Candidate orders for a sharded model. A segment is the calls between two borders of sharded
+  // modules. Each order keeps the last few segments whole, and repeats the others on demand.
   std::vector<std::vector<OpId>> orders_by_segment() const;
-  // The same steps, with each repeat put off until a stage that has saved something.
+  // Returns the steps with each repeat put off until the next stage that has a saved tensor.
   std::vector<OpId> postponed(const std::vector<OpId>& steps) const;
   Script script(const std::vector<OpId>& steps, bool carries) const;
 
@@ -115,13 +120,13 @@ class StepGraph {
   Rounding rounding_;
   std::unordered_set<const Cell*> in_hand_;
   std::vector<CellPtr> saved_, waiting_;
-  std::unordered_set<const Cell*> read_;  // the same as `saved_`
+  std::unordered_set<const Cell*> read_;  // `saved_` as a set
   std::vector<CallPtr> calls_;
   std::map<NodeNumber, std::vector<StorageId>> function_weights_;
 };
 
-// A step's graph with more optimizer state, and with more workspace for some stages. Those are
-// counted from the end: 0 is the optimizer's step, and 1 is the last of autograd's nodes.
+// Returns a step's graph with more optimizer state, and more workspace for some ops. The keys of
+// `workspaces` count from the end: 0 is the optimizer's step, and 1 is autograd's last node.
 Graph enlarged(Graph graph, Bytes state_bytes, const std::map<std::size_t, Bytes>& workspaces);
 
 }  // namespace remate::tape

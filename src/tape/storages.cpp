@@ -156,7 +156,7 @@ CellPtr Storages::split(Entry& entry, Key mark, bool has_changed) {
   CellPtr old = entry.cell;
   const BufferPtr buffer = entry.storage->hold();
   const bool is_pinned = !old->producer;
-  // A copy of each weight at each update, for a graph that merely lingers, would be too much.
+  // An old graph may linger past the update, and copying every weight for it would cost too much.
   const bool may_copy = !has_changed && !(entry.is_weight && is_resting);
   bool needs_copy = is_pinned ? old->readers > 0 : allowance.has(old->mark);
   if (needs_copy && may_copy) {
@@ -172,7 +172,8 @@ CellPtr Storages::split(Entry& entry, Key mark, bool has_changed) {
   entry.digest.reset();
   entry.is_changing |= is_pinned && old->buffer;
   put_aside(old, block_of(*old));
-  if (is_pinned && needs_copy && !may_copy) pin_all();  // they may have come from what is now lost
+  // Live cells may have been made from the contents that are now lost, so none can be remade.
+  if (is_pinned && needs_copy && !may_copy) pin_all();
   return old;
 }
 

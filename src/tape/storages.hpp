@@ -12,31 +12,32 @@ namespace remate::tape {
 
 using Marks = std::unordered_set<Key>;
 
-// What a step may hold before it has a plan of its own.
+// What forward may keep, going by earlier plans, since a step has no plan until its backward.
 struct Allowance {
   bool has(Key mark) const;
 
   Bytes room = 0;
-  std::vector<std::shared_ptr<const Marks>> marks;  // of the cells that earlier plans kept
+  std::vector<std::shared_ptr<const Marks>> marks;  // name the cells that earlier plans kept
   bool keeps_all = false;                           // those plans recompute nothing
 };
 
-// The storages that are counted elsewhere.
+// The storages of weights and buffers, which count as resident and so not on the tape.
 struct Residents {
   std::unordered_set<StorageId> weights;
   std::unordered_set<StorageId> buffers;
-  bool is_sharded = false;  // FSDP's gathered weights are counted elsewhere too
+  bool is_sharded = false;  // if so, FSDP's gathered weights count as resident too
 };
 
-// A storage, through all its writes.
+// An entry is the tape's record of one storage through all its writes. `cell` is the latest.
 struct Entry {
   struct Part {
     Bytes bytes = 0;
     std::weak_ptr<Pass> reader;
   };
+  // A hash of the storage's bytes, which reveals a write that bypassed the recorder.
   struct Digest {
     Key value = 0;
-    Key site = 0;  // at which it was taken
+    Key site = 0;  // the site at which the hash was taken
   };
 
   bool is_unused() const {
@@ -48,19 +49,20 @@ struct Entry {
   StorageId id = nullptr;
   std::shared_ptr<const Storage> storage;
   CellPtr cell;
-  bool is_made = false;  // on the tape, by `maker`
+  bool is_made = false;  // a call of the pass `maker` made the storage
   std::weak_ptr<Pass> maker;
   std::optional<NodeNumber> function;  // the custom autograd function that made it
   std::vector<Saved*> saved;
-  // Only the views of a batch count, since it may be cut from a much larger tensor.
+  // A batch may be cut from a much larger tensor, so only the parts that were read count.
   bool counts_parts = false;
   std::unordered_map<Key, Part> parts;
   Bytes outside_bytes = 0;
   bool is_weight = false;
   bool is_buffer = false;
   bool is_unrelated = false;  // other code made it during the step, and only its bytes count
-  bool is_blank = false;      // it was allocated, and no write to it was seen
-  // It may change again, and copying it each time would cost more than pinning its readers.
+  bool is_blank = false;      // the storage was allocated, and no write to it was seen
+  // The storage may change again. Calls that read it are not repeated, since pinning their outputs
+  // costs less than a copy at each change.
   bool is_changing = false;
   std::optional<Digest> digest;
 };
@@ -71,7 +73,7 @@ class Storages {
   // `suspect_sites` gains each site whose tensor changed unseen.
   explicit Storages(std::unordered_set<Key>& suspect_sites) : suspect_sites_(&suspect_sites) {}
 
-  // What is held even if nothing is kept.
+  // The level is the bytes in use without the kept cells: made storages in hand, and pinned cells.
   Bytes level() const { return live_bytes_ + pinned.bytes(); }
   Bytes outside_bytes() const { return outside_bytes_; }
   // What can be allocated before the kept cells have to go.
@@ -82,37 +84,39 @@ class Storages {
   Bytes block_of(const Cell& cell) const { return block_bytes(cell.bytes, rounding); }
   std::int64_t clock() const { return clock_; }
   std::vector<EntryPtr> entries() const;
-  // Those that were made on the tape, and are still in the user's hands.
+  // The entries that were made on the tape and are still in the user's hands.
   const std::vector<EntryPtr>& made() const { return made_; }
 
   EntryPtr find(StorageId id);
-  // Finds it, or takes it for one from outside.
+  // Returns the tensor's entry. An unknown storage gets a new one, as made outside the tape.
   EntryPtr meet(const Tensor& tensor, const PassPtr& reader);
-  // The same, but a new one may die, since no call will read it again.
+  // Like `meet`, but does not hold a new storage's memory, since no repeat will read it.
   void notice(const Tensor& tensor, const PassPtr& reader);
-  // Its cell is pinned until it gets a producer.
+  // Adds a storage that a call has just made. Its cell is pinned until it gets a producer.
   EntryPtr add(const Tensor& tensor, const PassPtr& maker, Key mark);
-  // The user's code had let go of it, and has it again as this tensor.
+  // Puts a retired entry back in the user's hands, with this tensor as its storage.
   void revive(const EntryPtr& entry, const Tensor& tensor);
   void pin(Entry& entry);
   void pin_all();
-  // Lets it die with the user's last tensor, unless there is a reason to hold it.
+  // Lets the memory go with the user's last tensor, unless the cell is pinned, is to be kept, or
+  // may have been written unseen.
   void loosen(Entry& entry) const;
-  // Whether it was resized, as an `out=` argument may be.
+  // Updates the cell's size, and returns whether it changed, as that of an `out=` argument may.
   bool note_growth(Entry& entry);
-  // Gives the storage to a new, pinned cell. The old one gets a copy if that is of use.
+  // Starts a new, pinned cell for a write to the storage. Returns the old cell, which gets a copy
+  // of the data if a repeat needs it or a plan keeps it. If `has_changed`, it is too late to copy.
   CellPtr split(Entry& entry, Key mark = 0, bool has_changed = false);
   void take_digest(Entry& entry, Key site);
-  // If it has, it is split.
+  // Whether the storage was written behind the recorder's back. If so, this also splits the entry.
   bool has_changed_unseen(Entry& entry);
 
-  // Backward then starts by running forward again.
+  // Drops all kept cells and keeps no more. Backward then starts by running forward again.
   void evict();
-  // Offloaded residents go first, but for these weights.
+  // Makes `size` bytes free by offloading residents other than `weights`, and failing that evicts.
   void make_room(Bytes size, std::span<const StorageId> weights = {});
-  // Before each call.
+  // Ticks the clock before each call, and retires the made storages that the user's code dropped.
   void advance();
-  // Catches up with all that has happened out of sight.
+  // Checks every entry for a death or a write that the recorder did not see.
   void settle();
   // Keeps nothing for the passes that are over, so that a long loop does not grow the tape.
   void forget_past();

@@ -176,7 +176,7 @@ void Tape::hand_over(const Tensor& tensor) {
 
 void Tape::end_call(const Pass& pass, bool has_graph) {
   storages.advance();
-  if (!has_graph && pass.saved.empty()) {  // so the pass dies here
+  if (!has_graph && pass.saved.empty()) {  // the pass dies here, so note its peak
     for (const Level& level : pass.levels) {
       experience->graphless_peak = std::max(experience->graphless_peak, level.bytes);
     }
@@ -220,7 +220,7 @@ void Tape::cross_border() {
 void Tape::visit(Visit visit, Bytes peak_bytes) {
   Offloader& offloader = *storages.offloader;
   const std::vector<StorageId>& weights = visits.emplace_back(std::move(visit)).weights;
-  // The user's code has let go of the kept cells, so it cannot write to one that is on its way.
+  // Only cells that the user's code has dropped may move, so nothing writes to one in transit.
   const auto find_kept = [this](std::int64_t number) {
     CellPtr cell = 0 <= number && number < std::ssize(cells_) ? cells_[number].lock() : nullptr;
     return cell && cell->producer && cell->ledger ? cell : nullptr;
@@ -298,7 +298,7 @@ Bytes Tape::count_earlier_steps() {
     part += more;
     bytes += more;
   }
-  // It rises in strides, since each rise needs a plan.
+  // The figure rises by at least a quarter at a time, since each rise needs a new plan.
   Bytes& most = experience->earlier_bytes;
   if (is_recording_ && bytes > most + negligible) most = std::max(bytes, most + most / 4);
   return most;
@@ -344,7 +344,7 @@ RoutePtr Tape::resume() {
   std::optional<Script> script;
   for (const RoutePtr& route : routes) {
     if (!route->program || route->ending.surroundings != ending_.surroundings) continue;
-    if (!is_recording_) {  // what was seen of it is other code's memory
+    if (!is_recording_) {  // an unrecorded step's levels are other code's memory
       if (route->plan.peak_bytes + highest_level() > route->plan.budget_bytes) continue;
       best = route;
       break;
@@ -354,7 +354,7 @@ RoutePtr Tape::resume() {
       continue;
     }
     std::optional<Script> bound = bind(route->program);
-    // FSDP's weights are not there to run forward again.
+    // FSDP has freed its gathered weights, so a sharded model cannot run forward again.
     if (!bound || (!bound->is_ready() && (best || storages.residents.is_sharded))) continue;
     best = route;
     script = std::move(bound);
@@ -434,11 +434,11 @@ void Tape::check_usable() const {
 
 BufferPtr Tape::unpack(const Saved& saved) {
   const CellPtr& cell = saved.entry->cell;
-  watch_heap(cell->bytes);  // its node is about to make a gradient of about that size
+  watch_heap(cell->bytes);  // the node is about to make a gradient of about this size
   if (BufferPtr copy = replay ? replay->lend(saved, *cell) : nullptr) return copy;
   if (cell->buffer) return cell->buffer;
   if (BufferPtr alive = saved.entry->storage->hold()) return alive;
-  // No plan foresees a read by other code than backward's.
+  // Code other than backward is reading the tensor, which no plan foresees.
   return remake({&cell, 1}, storages.offloader.get()).front();
 }
 

@@ -1,4 +1,25 @@
-// One thread's record of a limited model's passes, from the first forward to backward.
+// The tape records one thread's calls of a limited model, from the first forward to backward, so
+// that saved tensors can be dropped and made again. The user's code runs once, as written:
+//
+//   user's code      on the tape                                autograd saves
+//   a = x @ w        call 0 reads cells X and W, and makes A    X
+//   a.relu_()        call 1 reads A, and makes A'               A'
+//   b = a.exp()      call 2 reads A', and makes B               B
+//   loss = b.sum()   call 3 reads B, and makes L
+//
+// A cell is a storage's contents between two writes, so `a` has two. Autograd holds references to
+// cells in place of tensors. No call made X or W, so they are pinned: the tape holds their memory.
+// The memory of A' and B goes when the user's code drops `a` and `b`, unless a plan keeps it.
+//
+// When backward is called, the calls and autograd's nodes are planned as one graph. A plan that
+// keeps only A' runs backward like this:
+//
+//   repeat call 2 for B;  exp's node;  free B;  relu's node;  free A';  the product's node
+//
+// The plan is stored as a route. A later step that makes the same calls, at sizes no larger, keeps
+// A' during forward and needs no planning.
+//
+// Cells and calls are defined in cells.hpp, routes in paths.hpp, and the replay in program.hpp.
 #pragma once
 
 #include "tape/experience.hpp"
@@ -9,20 +30,21 @@ namespace remate::tape {
 // What is in memory when backward is called, beside the residents.
 struct Holdings {
   Bytes outside = 0;  // the batch, and other tensors that the step read
-  Bytes batch = 0;    // those of them that are not weights
+  Bytes batch = 0;    // the part of `outside` that is not weights
   Bytes outputs = 0;  // made on the tape, and still in the user's hands
   Bytes pinned = 0;
   Bytes kept = 0;
 };
 
-// The sizes in which the graphs of one step differ.
+// One step's graph is built several times while its plan is chosen. A variant holds what differs.
 struct Variant {
-  Bytes cut_workspace = 0;  // what the user's forward takes beside the cells that are kept
+  Bytes cut_workspace = 0;  // what the user's forward takes beside the kept cells
   Bytes start_workspace = 0;
   bool has_guesses = false;
-  bool carries = false;  // the cells that wait for a later backward stay
+  bool carries = false;  // cells that a later backward needs stay in memory
 };
 
+// A plan, with the graph that it was made for and the script that carries it out.
 struct Schedule {
   Plan plan;
   std::shared_ptr<const Graph> graph;
@@ -33,14 +55,14 @@ struct Schedule {
 
 // What the front end learnt from walking autograd's graph.
 struct Lesson {
-  std::int64_t surroundings = 0;  // as a later step will pass them to `close`
-  bool is_reusable = false;       // a later step on this path need not walk it
-  double tick = 0;                // in seconds
+  std::int64_t surroundings = 0;  // the value that a later step will pass to `close`
+  bool is_reusable = false;       // a later step on this path may skip the walk
+  double tick = 0;                // seconds per tick (see host_time.hpp)
 };
 
-// What a step has to begin with.
+// What the front end knows of the budget and the loop when a step opens.
 struct Opening {
-  Bytes budget_bytes = 0;    // 0 if only a plan will tell
+  Bytes budget_bytes = 0;    // 0 if the budget is unknown until there is a plan
   Bytes resident_bytes = 0;  // without the gradients
   Bytes gradient_bytes = 0;
   NodeNumber next_node = 0;
@@ -56,15 +78,15 @@ class Tape : public std::enable_shared_from_this<Tape> {
   std::vector<PassPtr> passes() const;
   PassPtr add_pass(Bytes gradient_bytes);
 
-  // Returns whether a route may serve.
+  // Begins a step. Returns whether a known route, with a batch at least as large, may serve it.
   bool open_step(Situation situation, const Opening& opening);
-  // What autograd still holds of this step.
+  // The saved tensors of this step that autograd still holds.
   std::vector<Saved*> saved() const;
-  // After a backward that has left some of that, since the step may go on.
+  // Updates the gradients' size after a backward that left saved tensors, as the step may go on.
   void note_gradients(Bytes gradient_bytes);
-  // While it is false, autograd keeps its own tensors and only the outline is followed.
+  // While this is false, autograd keeps real tensors and the tape follows only the step's outline.
   bool is_recording() const { return is_recording_; }
-  // Whether the step has left the routes for which it was not recorded.
+  // Whether an unrecorded step has stopped matching the routes that let it go unrecorded.
   bool has_strayed() const { return !is_recording_ && !outline.is_on_a_route(); }
   void start_recording();
   // Whether some of the step was not recorded.
@@ -72,40 +94,43 @@ class Tape : public std::enable_shared_from_this<Tape> {
   std::int64_t step() const { return step_; }
 
   void save(Saved& saved, const Tensor& tensor, const PassPtr& owner, NodeNumber node);
-  // While it is not recording. The saved tensor is attached if that changes.
+  // Registers a saved tensor but not its storage, which `attach` adds if recording starts later.
   void note_saved(Saved& saved, Bytes bytes, const PassPtr& owner, NodeNumber node);
   void attach(Saved& saved, const Tensor& tensor);
-  // The tensor leaves the recorder's sight.
+  // Watches a tensor that goes back to the user's code, where the recorder cannot see writes.
   void hand_over(const Tensor& tensor);
-  // The recorder is about to stop, so a write could go unseen.
+  // Ends a call of the model. Writes go unseen from here, so saved tensors begin to watch for them.
   void end_call(const Pass& pass, bool has_graph);
-  // Takes it as written to, since code that the recorder cannot see has been given its address.
+  // Treats a storage as written to, since code that the recorder cannot see has its address. A
+  // weight is only hashed, to find a write later. `is_lasting` means that the address is kept.
   void expose(StorageId id, bool is_lasting);
-  // For a write that is about to happen off this tape.
+  // Must be called before a write that this tape will not record.
   void note_write(StorageId id);
-  // A sharded module's weights are there for its own backward only, so no repeat may cross this.
+  // Marks the entry to or exit from a sharded module. Its weights are gathered for its own backward
+  // only, so the live cells are pinned and no repeat crosses this border.
   void cross_border();
-  // Before a call that takes so much, and needs the visit's weights on the device.
+  // Before a call, makes the moves that are due, frees `peak_bytes` and loads the call's weights.
   void visit(Visit visit, Bytes peak_bytes);
-  // After an interrupt or a refusal.
+  // Drops the kept cells after an interrupt or a refusal. A later backward then throws.
   void abandon();
 
-  // The caller has been given it, and may hold it during the next steps.
+  // Counts a tensor that was returned to the caller, who may hold it during the next steps.
   void leave(const Tensor& tensor);
-  // Returns Experience::earlier_bytes, which it may have raised.
+  // Counts what the loop still holds of earlier steps, and returns the updated `earlier_bytes`.
   Bytes count_earlier_steps();
-  // Backward has been called. `surroundings` stands for all else that a plan depends on.
+  // Ends forward when backward is called. `surroundings` hashes all that a plan depends on besides
+  // the step's calls.
   void close(std::int64_t surroundings);
   Holdings holdings() const;
   // The most that the step's passes have held, beside the kept cells.
   Bytes highest_level() const;
-  // The route that serves this backward, if any. The backward is then prepared.
+  // Finds a known route that serves this backward, and prepares its replay. Returns null if none.
   RoutePtr resume();
-  // Keeps the schedule for later steps.
+  // Stores the schedule as a route for later steps.
   void learn(const Schedule& schedule, const Lesson& lesson);
-  // The plan, with the time that following it takes besides its repeats.
+  // Returns the plan with the host's time for recording or following the step added to its cost.
   Plan with_host_time(const Schedule& schedule, double tick) const;
-  // Those of this step's calls that are worth storing.
+  // The costs of this step's calls that are worth caching on disk.
   std::map<Key, Cost> measured_costs() const;
   void prepare_backward(Script script) {
     replay.emplace(std::move(script), origin_, storages.offloader);
@@ -113,9 +138,9 @@ class Tape : public std::enable_shared_from_this<Tape> {
   // Runs forward again if the cells that the script keeps are not all there.
   void begin_backward();
   void end_backward();
-  // Throws Unsupported if it was abandoned.
+  // Throws Unsupported if the tape was abandoned.
   void check_usable() const;
-  // The memory that a saved tensor stands for. The replay must have reached its stage.
+  // Returns a saved tensor's memory. The replay must have reached the stage that reads the tensor.
   BufferPtr unpack(const Saved& saved);
 
   // Notes a cell or call that a program may refer to.
@@ -131,7 +156,8 @@ class Tape : public std::enable_shared_from_this<Tape> {
   Follower outline{&Route::outline};
   std::optional<Replay> replay;
   Activity activity;
-  std::vector<Visit> visits;  // of this step, if it offloads
+  std::vector<Visit> visits;  // this step's calls, if it offloads
+  // A running hash of the ops that the step has called, from which new cells get their marks.
   Key mark = 0;
   int segment = 0;
   std::int64_t call_count = 0;

@@ -23,8 +23,8 @@ void TileRule::open_step(Bytes budget_bytes, Bytes resident_bytes, std::int64_t 
 }
 
 bool TileRule::splits_loss(Bytes logit_bytes, Bytes made_bytes) {
-  // A plain loss holds three tensors of that size, and a step needs twice its room to go
-  // unrecorded.
+  // A plain loss holds three tensors of the logits' size, and a step needs room for twice its
+  // activations to go unrecorded.
   constexpr int copies = 6;
   if (logit_bytes < smallest_split) return false;
   has_split_loss_ |= made_bytes + copies * logit_bytes > room_;
@@ -62,7 +62,7 @@ std::int64_t rows_in_a_loss_tile(std::int64_t rows, Bytes row_bytes, bool is_gpu
 
 bool fills_vectors(std::int64_t elements, std::int64_t tile_elements, int threads) {
   constexpr std::int64_t lanes = 64;  // two of the widest vectors, of the narrowest type
-  // ATen gives a thread at least one of these many elements, and cuts the range evenly.
+  // ATen starts one task for each grain of elements, up to the threads, and cuts the range evenly.
   const auto is_even = [threads](std::int64_t count) {
     return std::ranges::all_of(std::array<std::int64_t, 2>{2048, 32768}, [&](std::int64_t grain) {
       const auto tasks = std::clamp<std::int64_t>(divide_up(count, grain), 1, threads);

@@ -59,12 +59,12 @@ inline bool is_tensor(nb::handle value) {
                             reinterpret_cast<PyTypeObject*>(torch().tensor_type.ptr()));
 }
 
-// Not of a subclass that could have behaviour of its own.
+// Whether the tensor is exactly a Tensor or a Parameter. A subclass may have its own behaviour.
 inline bool is_usual(nb::handle tensor) {
   return tensor.type().is(torch().tensor_type) || tensor.type().is(torch().parameter_type);
 }
 
-// Takes the result of a call of Python's C interface.
+// Takes ownership of the result of a Python C API call, and throws if the call failed.
 inline nb::object checked(PyObject* result) {
   if (result == nullptr) throw nb::python_error();
   return nb::steal(result);
@@ -90,7 +90,8 @@ class With {
   nb::object guard_;
 };
 
-// No function mode or subclass sees what is done to this tensor while it lives. Usually none would.
+// While this guard lives, no function mode or subclass sees what is done to the tensor. It does
+// nothing in the usual case, where there is neither.
 class Plainly {
  public:
   explicit Plainly(nb::handle tensor) {
@@ -103,13 +104,13 @@ class Plainly {
   std::optional<With> guard_;
 };
 
-// No mode sees what happens while it lives.
+// While this guard lives, no function mode or dispatch mode sees any call.
 struct Unobserved {
   With functions{torch().no_function_modes};
   With dispatch{torch().no_dispatch_modes};
 };
 
-// The same for work that takes memory, which a dry run must still see.
+// Like Unobserved, but a dry run's mode stays on. Use it for work that takes memory.
 struct Unrecorded {
   With functions{torch().no_function_modes};
   With dispatch{torch().no_modes_but_floor};

@@ -180,7 +180,8 @@ Argument TorchInvocation::read(nb::handle value, const TorchOp::Parameter& param
   } else if (PyBool_Check(raw) || value.is_none()) {
     choices = mix(choices, value.is_none() ? 2 : is_true(value));
   } else if (PyLong_Check(raw) || PyFloat_Check(raw)) {
-    // A float is data, unless it says whether to draw or how much to make.
+    // A number goes into the call's key only if it may bear on memory or on drawing. Any other,
+    // such as a float factor, is mere data.
     const double number = std::clamp(nb::cast<double>(value), -0x1p62, 0x1p62);
     const auto whole = std::isnan(number) ? 0 : static_cast<std::int64_t>(std::ceil(number));
     has_dropout_ |= parameter.is_dropout && number != 0;

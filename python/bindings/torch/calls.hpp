@@ -16,22 +16,22 @@ struct TorchOp : tape::Operation {
     bool is_dropout = false;  // the op draws only if this is not zero
   };
 
-  // It lives for good.
+  // Returns the op's description, which is cached for the life of the process.
   static const TorchOp& of(nb::handle op);
 
   nb::object op;
   nb::object function;
   std::vector<Parameter> parameters;
   std::optional<int> filler;
-  bool is_ignored = false;  // it touches no data
+  bool is_ignored = false;  // the op touches no data
   bool only_views = false;
-  bool adopts = false;  // it takes in a tensor that was made from the host's data
+  bool adopts = false;  // the op takes in a tensor that was made from the host's data
   bool is_elementwise = false;
   bool decides = false;
-  bool may_have_effects = false;  // besides the writes in its schema
+  bool may_have_effects = false;  // the op may draw, or update running statistics
 };
 
-// The one that the model trains on.
+// The device that the model trains on.
 struct Device {
   nb::object object;
   bool is_cpu = nb::object(object.attr("type")).equal(nb::str("cpu"));
@@ -39,9 +39,9 @@ struct Device {
 
 // One argument of a call.
 struct Argument {
-  nb::object value;                    // if it has no tensor in it
-  std::optional<std::size_t> operand;  // if it is a plain tensor
-  std::vector<Argument> items;         // if it is a list with tensors in it
+  nb::object value;                    // set if the argument has no tensor in it
+  std::optional<std::size_t> operand;  // set if the argument is a plain tensor
+  std::vector<Argument> items;         // set if the argument is a list with tensors in it
 };
 
 class TorchInvocation : public tape::Invocation {

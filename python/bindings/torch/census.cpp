@@ -61,7 +61,7 @@ Census::Census(nb::handle model) {
     modes = mix(modes, is_true(module.attr("training"_name)));
     const nb::object table = module.attr("_parameters"_name);
     for_each_value(table, [&](nb::handle each) {
-      // `functional_call` puts other tensors there for a while, which count as inputs do.
+      // `functional_call` swaps plain tensors in for parameters, and those count as inputs.
       if (!PyDict_Check(table.ptr()) || nb::isinstance(each, torch().parameter_type))
         add_parameter(each);
     });

@@ -1,4 +1,4 @@
-// A quick look at a model, in each step, to learn whether it is still as it was.
+// A census is a quick walk over a model in each step, whose hashes show whether the model changed.
 #pragma once
 
 #include "tape/storages.hpp"
@@ -9,12 +9,12 @@ namespace remate::python {
 struct Census {
   explicit Census(nb::handle model);
 
-  // `extra` are more tensors that count as weights.
+  // Returns the storages of the model's weights and buffers. `extra` tensors count as weights too.
   tape::Residents residents(nb::handle extra, bool is_sharded) const;
 
-  tape::Key structure = 0;  // its modules, and its tensors' sizes
-  tape::Key modes = 0;      // which modules are training
-  tape::Key gradients = 0;  // which parameters have one
+  tape::Key structure = 0;  // a hash of the modules, and of their tensors' sizes
+  tape::Key modes = 0;      // a hash of which modules are training
+  tape::Key gradients = 0;  // a hash of which parameters have a gradient
   Bytes gradient_bytes = 0;
   std::vector<nb::object> parameters, buffers;
 };

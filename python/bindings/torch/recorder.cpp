@@ -21,7 +21,7 @@ struct Layers {
   std::unordered_map<PyObject*, Module> modules;
 };
 
-// Python refuses to clear a frame that is running, and has no other way to tell.
+// Whether a Python frame is still running. The only test is to clear it, which fails if it is.
 bool is_running(nb::handle frame) {
   if (frame.is_none()) return true;
   PyObject* const result = PyObject_CallMethodNoArgs(frame.ptr(), ("clear"_name).ptr());
@@ -34,8 +34,8 @@ tape::NodeNumber latest_node() {
   return nb::cast<tape::NodeNumber>(torch().next_node_number()) - 1;
 }
 
-// The tape's own small blocks split the holes that tensors leave, so the heap can grow by all that
-// a pass makes. That must be stopped before there is a plan.
+// Tunes the heap during forward, before there is a plan. The tape's own small blocks split the
+// holes that tensors leave, so the heap could grow by all that a pass makes.
 void fit_heap_early(Bytes made_bytes) {
   static Bytes next_check = 32 << 20;
   if (made_bytes < next_check || is_heap_left_alone()) return;
@@ -128,7 +128,8 @@ class TorchRecorder {
     const tape::NodeNumber node = latest_node();
     if (seen && tape_->is_recording()) {
       tape_->save(saved, *seen, core_.owner, node);
-      // Inside the model each write is seen, and a known path has had every check before.
+      // The slow watch on the version can wait inside the model, where each write is seen, if the
+      // path is known and so has been checked before.
       const bool may_wait = !frame.is_none() && tape_->calls.is_on_a_route();
       using enum TorchSaved::Check;
       saved.follow(*seen, !checks_version ? never : may_wait ? when_needed : always);
@@ -148,7 +149,7 @@ class TorchRecorder {
     return saved.recall(core_);
   }
 
-  // Returns whether that was all that there is to do.
+  // Notes that a module begins. Returns false if the Python hook has more to do for it.
   bool enter(nb::handle module, bool is_outermost) {
     if (!is_running(frame)) return false;
     const auto found = layers_->modules.find(module.ptr());
@@ -173,7 +174,8 @@ class TorchRecorder {
   tape::Tape& tape() const { return *tape_; }
   const nb::object& tape_object() const { return tape_object_; }
 
-  nb::object frame = nb::none();  // of the model's call, which Ctrl-C may end without a word
+  // The Python frame of the model's call. Ctrl-C may end that call without running any hook.
+  nb::object frame = nb::none();
   nb::object on_stray = nb::none();
 
  private:
@@ -226,7 +228,8 @@ nb::object dispatch(nb::handle mode, nb::handle op, nb::handle /*types*/, nb::ha
   }
 }
 
-// Most calls inside the model need nothing of the function mode.
+// Whether the recorder and its hooks are already on, so that the function mode can pass a call
+// straight through. That holds for most calls inside the model.
 bool is_recording_plainly() {
   const TorchRecorder* const recorder = current_recorder();
   if (recorder == nullptr || !recorder->tape().is_recording() || !is_running(recorder->frame)) {
@@ -266,7 +269,7 @@ void bind_torch_recorder(nb::module_& module) {
   module.def("pack", &pack<true>);
   module.def("pack_without_version", &pack<false>);
   module.def("unpack", &unpack);
-  // It becomes a method of the mode's class.
+  // Python installs the returned function as a method of the dispatch mode's class.
   module.def("dispatch_method", [] {
     return nb::cpp_function(&dispatch, nb::is_method(), "op"_a, "types"_a, "args"_a = nb::tuple(),
                             "kwargs"_a = nb::none());

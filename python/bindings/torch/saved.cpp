@@ -20,7 +20,7 @@ void TorchSaved::follow(const TorchTensor& seen, Check check) {
 }
 
 void TorchSaved::keep(nb::handle tensor) {
-  // A node's own output would keep the node alive.
+  // Detach the tensor, since a node that held its own output would keep itself alive.
   const bool is_leaf = tensor.type().is(torch().parameter_type);
   tensor_ = is_leaf ? nb::borrow(tensor) : tensor.attr("detach"_name)();
   version_ = version_of(tensor);

@@ -16,19 +16,19 @@ struct BoundPass {
 
 class TorchSaved : public tape::Saved {
  public:
-  // Autograd checks no versions under hooks, so this does.
+  // Autograd does not check saved tensors for in-place writes under hooks, so this class does.
   enum class Check : std::uint8_t { never, when_needed, always };
 
-  // While the tape records, and while it does not.
+  // `follow` refers to the tensor through a recording tape. Otherwise `keep` holds the tensor.
   void follow(const TorchTensor& seen, Check check);
   void keep(nb::handle tensor);
   void arm() override;
   void give_up_tensor() override;
   nb::object unpack();
-  // For a backward that is itself recorded.
+  // Like `unpack`, for a backward that is itself recorded.
   nb::object recall(tape::Recorder& recorder);
 
-  // Autograd's graph keeps these alive through it.
+  // Autograd's graph keeps the tape and the pass alive through these references.
   nb::object tape_object, pass_object;
   tape::Place place;
 

@@ -6,7 +6,7 @@
 namespace remate::python {
 
 struct Settings {
-  // Reading them all for each op would be slow.
+  // Which settings can bear on an op. Reading all of them for each op would be slow.
   enum class Scope : std::uint8_t { elementwise, cpu, all };
 
   static std::shared_ptr<const Settings> now(Scope scope);
@@ -15,7 +15,8 @@ struct Settings {
   tape::Key key = 0;
 };
 
-// Kernels can be repeated while it lives. It then puts the settings back.
+// The scope in which kernels are repeated, with modes and autocast off. `apply` switches to a
+// call's recorded settings, and the destructor puts the original ones back.
 class Repeating {
  public:
   Repeating();
@@ -27,7 +28,7 @@ class Repeating {
 
  private:
   Unrecorded unrecorded_;
-  With no_autocast_{torch().no_autocast};  // the recorded calls have their casts among them
+  With no_autocast_{torch().no_autocast};  // the recorded calls already include the casts
   Repeating* outer_;
   std::vector<nb::object> original_, current_;
 };

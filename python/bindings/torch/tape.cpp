@@ -56,7 +56,7 @@ bool open_step(BoundTape& tape, nb::handle batch, std::int64_t key, Bytes budget
                                                      next_node, must_record, accumulates});
 }
 
-// The core tells a refusal from any other error.
+// Turns Python's BudgetError into the core's, which catches it to try another request.
 tape::FindPlan from_python(const PythonPlanner& planner) {
   return [&planner](const tape::PlanRequest& request) -> Plan {
     try {
@@ -84,7 +84,8 @@ BoundPlan plan_backward(BoundTape& tape, const tape::StepGraph& source,
   return plan;
 }
 
-// Zeros stand in for the cells that are missing, but for the `real` ones, which are made again.
+// Gives saved tensors data so that their node can be probed. The `real` ones are recomputed, and
+// any other whose cell is missing gets zeros.
 void lend_stand_ins(const std::vector<TorchSaved*>& all, const std::vector<TorchSaved*>& real) {
   const Repeating repeating;
   std::vector<CellPtr> cells;

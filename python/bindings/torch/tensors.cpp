@@ -70,7 +70,7 @@ const ElementType& element_type_of(nb::handle tensor) {
   const bool is_negative = is_true(tensor.attr("is_neg"_name)());
   const auto device = [&] { return nb::object(tensor.attr("device"_name)); };
   const auto is_conjugate = [&] { return is_true(tensor.attr("is_conj"_name)()); };
-  // By position, since another thread may add a type during a call into Python.
+  // The loop uses an index, since another thread may add a type during a call into Python.
   for (std::size_t at = 0; at < element_types().size(); ++at) {  // NOLINT(modernize-loop-convert)
     const ElementType& type = element_types()[at];
     if (type.dtype.is(dtype) && type.is_cpu == is_cpu && type.is_negative == is_negative &&
@@ -90,7 +90,7 @@ TorchTensor::TorchTensor(nb::handle tensor)
     : object(nb::borrow(tensor)), storage_(tensor.attr("untyped_storage"_name)()) {
   const ElementType& type = element_type_of(tensor);
   storage = storage_.ptr();
-  // A lazy parameter hides its shape, but not its size.
+  // A lazy parameter refuses `.shape`, but answers `.size()`.
   place.shape = dimensions_in(is_usual(tensor) ? tensor.attr("shape"_name) : tensor.attr("size")());
   place.strides = dimensions_in(tensor.attr("stride"_name)());
   place.offset = nb::cast<std::int64_t>(tensor.attr("storage_offset"_name)());

@@ -27,9 +27,9 @@ const ElementType& element_type(tape::Key key);
 
 class TorchTensor : public tape::Tensor {
  public:
-  // Nothing unless a storage and a place are all that there is to it.
+  // Returns nothing unless the tensor is plain, that is, fully described by a storage and a place.
   static std::optional<TorchTensor> if_plain(nb::handle tensor);
-  // Adds the tensors whose storages hold its data. Returns whether it is plain.
+  // Adds to `parts` the dense tensors that hold the tensor's data. Returns whether it is plain.
   static bool add_parts(nb::handle tensor, std::vector<TorchTensor>& parts);
 
   explicit TorchTensor(nb::handle tensor);
@@ -48,7 +48,7 @@ class TorchTensor : public tape::Tensor {
 class TorchBuffer : public tape::Buffer {
  public:
   explicit TorchBuffer(nb::object storage) : storage_(std::move(storage)) {}
-  // From a tensor that nothing else holds. Making views of that is faster than of a storage.
+  // Wraps a tensor that nothing else holds. Making views of a tensor is faster than of a storage.
   TorchBuffer(nb::object tensor, tape::Place place)
       : tensor_(std::move(tensor)), place_(std::move(place)) {}
 
@@ -74,17 +74,17 @@ inline const TorchBuffer& as_torch(const tape::BufferPtr& buffer) {
 nb::object tuple_of(const tape::Dimensions& numbers);
 // A new tensor with this shape, strides and type.
 nb::object filled_like(const tape::Place& place, std::optional<int> filler);
-// Nothing for a sparse tensor or a subclass.
+// Returns the tensor's size, or nothing for a sparse tensor or a subclass.
 std::optional<Bytes> quick_bytes_of(nb::handle tensor);
 // The tensor whose version a view shares.
 nb::object base_of(nb::handle tensor);
 std::int64_t version_of(nb::handle tensor);
-// It keeps the tensor.
+// Returns a watch on the tensor's version that keeps the tensor alive.
 tape::WatchPtr watch_on(nb::object tensor, std::int64_t version);
-// It does not keep the tensor's memory.
+// Like `watch_on`, but the watch does not keep the tensor's memory. The result may be null.
 tape::WatchPtr probe_on(nb::handle tensor, std::int64_t version);
 nb::object weak_reference(nb::handle object);
-// None once it has died.
+// Returns None once the object has died.
 nb::object referent_of(nb::handle reference);
 
 }  // namespace remate::python
