@@ -16,8 +16,8 @@ from remate._errors import UnsupportedError
 from remate.tensorflow._compat import private
 from remate.tensorflow._trace.tracing import is_inside_a_plan
 
-# The attribute of a layer or a variable that holds its guards. Models can share both. The guards
-# are held weakly, so a layer that outlives its model is free again.
+# These attributes are set on layers and variables. `_GUARDS` is a set, since models can share them,
+# and a weak one, so that a layer that outlives its model is no longer guarded.
 _GUARDS = "_remate_guards"
 _WEIGHT = "_remate_weight"
 
@@ -37,7 +37,7 @@ def _refuse_if_watched(variable: Any) -> None:
 @functools.cache
 def _guarded_type(plain: Any) -> Any:
     def trainable(variable: Any) -> Any:
-        """TensorFlow asks this whenever it tells the tapes of a read."""
+        """TensorFlow reads this property whenever it reports a variable's read to the tapes."""
         if _is_taping_unplanned():
             _refuse_if_watched(variable)
         return plain.trainable.fget(variable)
@@ -46,7 +46,7 @@ def _guarded_type(plain: Any) -> Any:
 
 
 def _after_build(layer: Any) -> None:
-    """A layer makes its weights in its first call, and some get more later, as for LoRA."""
+    """Guards the weights that a layer has gained, in its first call or later, as with LoRA."""
     guards = list(vars(layer).get(_GUARDS, ()))
     for guard in guards:
         guard.cover(layer)
@@ -72,7 +72,7 @@ class TapeGuard:
         self._covered: dict[int, Any] = {}
 
     def _add(self, items: Iterable[Any]) -> list[Any]:
-        """Returns those that no guard has covered before."""
+        """Guards the items, and returns those that had no guard before."""
         items = [item for item in items if id(item) not in self._covered]
         fresh = [item for item in items if _GUARDS not in vars(item)]
         for item in items:
@@ -81,7 +81,7 @@ class TapeGuard:
         return fresh
 
     def cover(self, root: Any) -> None:
-        """Guard what is new in this layer and in those inside it."""
+        """Guards the layers and weights under `root` that this guard does not cover yet."""
         layers = private.layers_in(root)
         for layer in self._add(layers):
             private.add_build_hook(layer, _after_build)

@@ -53,7 +53,7 @@ class Limit:
         self._batch_specs: list[Any] = []
         self._turned_xla_off = False
         if model.compiled:
-            # Keras does not record whether True was asked for, or was what "auto" came to.
+            # Keras does not record whether jit_compile=True was given or resolved from "auto".
             self._settle_options(was_automatic=private.would_choose_xla(model))
         if earlier := vars(model).get(_OWNER):
             # XLA stays off, and this limit takes over the duty to turn it on again.
@@ -61,7 +61,7 @@ class Limit:
             earlier._turned_xla_off = False
             earlier.remove()
 
-        # Keras would track and save what is set as an attribute.
+        # The patches go into `vars(model)`, since Keras would track and save normal attributes.
         self._patches: dict[str, Any] = {
             _OWNER: self,
             "compile": self._wrap_compile(model.compile),
@@ -125,7 +125,7 @@ class Limit:
         methods = [call.method for call in calls]
         starts_fit = epochs is not None and methods[:1] == ["fit"]
         if starts_fit or "fit" not in methods:
-            self._release("fit")  # an earlier one that was stopped waits for the collector
+            self._release("fit")  # an interrupted fit holds its buffers until it is collected
             self._release("evaluate")
             self._has_unchecked_validation = starts_fit
         if epochs is not None and (starts_fit or fitting.is_validating(self._model)):
@@ -141,7 +141,7 @@ class Limit:
         return pipeline
 
     def _check_validation(self) -> None:
-        """Plan its largest batch now, so that a refusal comes before any update."""
+        """Plans the largest validation batch now, so that a refusal comes before any update."""
         model = self._model
         fits = [call for call in fitting.keras_calls(model) if call.method == "fit"]
         epochs = fitting.early_validation(model, fits[0]) if fits else None
@@ -149,7 +149,8 @@ class Limit:
             return
         try:
             if (batch := self._watch("evaluate", epochs).largest_batch()) is not None:
-                # The real step must see a real batch first, since that decides how it is traced.
+                # Plan a throwaway function, since a function's first batch decides how it is
+                # traced.
                 self._plan_step(model.test_step)._prepare(None, (batch,), {})
         except BudgetError as error:
             error.add_note("That is for a batch of the validation data: see validation_batch_size.")
@@ -162,7 +163,7 @@ class Limit:
             pipeline.epochs.release()
 
     def _reserve_for(self, tensors: Sequence[Any]) -> int:
-        """The training pipeline keeps its buffers during validation, so both can count."""
+        """Returns the bytes to reserve. In validation, the training pipeline counts too."""
         pipelines = dict(self._pipelines)
         drawn = pipelines.pop("evaluate", None) or pipelines.pop("fit", None)
         self._pipeline_bytes = drawn.held_bytes(tensors) if drawn else 0
@@ -213,7 +214,7 @@ class Limit:
         try:
             if self._has_unchecked_validation and planned is self._training:
                 self._has_unchecked_validation = False
-                planned._prepare(None, (batch,), {})  # a share is of the training step's peak
+                planned._prepare(None, (batch,), {})  # "50%" must refer to the training step's peak
                 self._check_validation()
             return planned(batch)
         except BudgetError as error:

@@ -16,7 +16,7 @@ from remate.tensorflow._trace.capture import Capturer
 from remate.tensorflow._trace.tracing import Trace, is_inside_a_plan
 from remate.tensorflow._variants import Variant, Variants
 
-_OWN_PLANS_FIRST = 2  # a full batch and the last, partial one
+_OWN_PLANS_FIRST = 2  # plans made for exact shapes before any family: a full and a partial batch
 
 
 def is_in_replica() -> bool:
@@ -66,9 +66,9 @@ class PlannedFunction:
         return self._call(None, args, kwargs)
 
     def _prepare(self, strategy: Any, args: Any, kwargs: Any) -> tuple[Variant, Any, list[Any]]:
-        """Plan a call unless that has been done. Its tensors may be given as specs.
+        """Plans a call unless that has been done. Its tensors may be given as specs.
 
-        Returns its variant, the concrete function behind that, and its tensors.
+        Returns the call's `Variant`, the traced concrete function and the call's tensors.
         """
         subject = self._subject
         call = flatten_call(args, kwargs, subject.batch_size)
@@ -90,7 +90,10 @@ class PlannedFunction:
     def _find_trace(
         self, strategy: Any, call: Call, template: Template
     ) -> tuple[Variants, list[Variants]]:
-        """The trace that `tf.function` would use, made if need be, and all of the same outline."""
+        """Finds or makes the trace that `tf.function` would use for the call.
+
+        Returns that trace's plans, and the plans of every trace with the same `Call.outline`.
+        """
         subject = self._subject
         if subject.batch_size is None and not tf.compat.v1.executing_eagerly_outside_functions():
             raise UnsupportedError("in a tf.compat.v1 graph, use remate.tensorflow.gradients")

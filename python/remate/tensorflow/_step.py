@@ -14,7 +14,7 @@ from remate.tensorflow._training import Training, make_training, run_step
 
 
 def _with_arrays(item: Any) -> Any:
-    """Lists of numbers are data, where lists of arrays are several inputs."""
+    """Converts lists of numbers to tensors. A list of arrays stays a list of several inputs."""
     if isinstance(item, Mapping):
         return {key: _with_arrays(value) for key, value in item.items()}
     if type(item) not in (list, tuple):

@@ -1,4 +1,4 @@
-"""What there is to know about a function that is to be planned, and how its plan is chosen."""
+"""Describes a function that is to be planned, and how its plan is chosen."""
 
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from remate.tensorflow._trace.tracing import Trace
 _BASELINE = "the same ops run once each, with XLA and Grappler off"
 
 ChoosePlan = Planner | Callable[[_core.Graph, Callable[[], int], int | None], _core.Plan]
-"""A rule takes a graph, a way to ask how many bytes it could use, and its batch size if known."""
+"""A `Planner`, or a function of the graph, a getter of the usable bytes and the batch size."""
 
 
 def make_planner(
@@ -31,26 +31,26 @@ def make_planner(
 
 @dataclass(frozen=True)
 class Subject:
-    """A function, and all that matters about it besides its arguments."""
+    """A function to plan, with all that planning needs to know besides the arguments."""
 
     body: Callable[..., Any]
     name: str
     variables: Callable[[], Iterable[Any]] = tuple
-    """They count as resident even if the function does not use them."""
+    """Returns variables that count as resident even if the function does not use them."""
     state: Callable[[], Hashable] = tuple
-    """When this changes, the function is traced again."""
+    """Returns a key. When the key changes, the function is traced again."""
     reserve: Callable[[Sequence[Any]], int] = lambda tensors: 0
     """Bytes to set aside, given the call's tensors."""
     layers: Callable[[], Collection[str]] = tuple
-    """The names of its Keras model and layers, by which reports group its ops."""
+    """Returns the names of the Keras model and its layers, by which reports group ops."""
     reduces_retracing: bool = False
-    """Its plain form leaves a dimension open once that has changed."""
+    """Whether a dimension is left open once it has changed, as with `reduce_retracing=True`."""
     open_specs: Callable[[], Sequence[Any]] = tuple
-    """The specs that its plain form is traced with, if they are not the call's own."""
+    """Returns the specs that plain TensorFlow would trace with, if they are not the call's own."""
     batch_size: int | None = None
-    """With this it can be called on a batch of unknown size, and is planned as for this size."""
+    """The size to plan for when a batch's first dimension is unknown."""
     is_serial: bool = False
-    """Its ops run one at a time even where the plan has room for more."""
+    """Whether ops run one at a time even where the plan has room for more."""
 
 
 def capture_call(

@@ -19,12 +19,12 @@ class Training:
     loss: Any
     """A callable, a list or dict of them with one for each output, or None."""
     optimizer: Any
-    """None: the step returns the gradients instead of applying them."""
+    """If None, the step returns the gradients instead of applying them."""
     strategy: Any
     """The `tf.distribute` strategy that the model was made under, or None."""
 
     def build_optimizer(self) -> None:
-        """Otherwise `tf.function` traces twice."""
+        """Builds the optimizer before tracing, or `tf.function` would trace the step twice."""
         if self.optimizer is not None and self.model.built and not self.optimizer.built:
             with tf.init_scope(), _scope(self.strategy):
                 self.optimizer.build(self.model.trainable_variables)

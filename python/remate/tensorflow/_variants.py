@@ -1,4 +1,4 @@
-"""The plans of one trace: one for each of a few shapes, and one for each family of the others."""
+"""The plans of one trace: a few for exact shapes, and the rest for families of shapes."""
 
 import collections
 import contextlib
@@ -25,16 +25,16 @@ from remate.tensorflow._trace.function import Function
 from remate.tensorflow._trace.nodes import FlatStep, size_in_bytes
 from remate.tensorflow._trace.tracing import Trace
 
-_GROWTHS = (1.5, 1.15)  # of the sizes that change, beyond the largest so far
-_MOST_OVERHEAD_OF_GROWTH = 0.3  # or every step would pay dearly for batches that may never come
-_HELD_BATCHES = 4  # by a pipeline, whose reserve grows with the batch
+_GROWTHS = (1.5, 1.15)  # factors by which a family's bound may exceed the largest sizes so far
+_MOST_OVERHEAD_OF_GROWTH = 0.3  # above this, room for batches that may never come costs too much
+_HELD_BATCHES = 4  # batches that a pipeline is assumed to hold, to scale its reserve
 _OFTEN = 64  # steps, after which a shape is worth a plan of its own
 _MOST_OWN_PLANS = 32
 
 
 @dataclass(frozen=True)
 class Variant:
-    """The function for one extent, or for all up to it."""
+    """A plan and its function, for one `Extent` or for a family: all extents up to a bound."""
 
     extent: Extent
     graph: _core.Graph
@@ -42,7 +42,7 @@ class Variant:
     function: Function
     fixed_arguments: list[Any]
     largest_reserve: int
-    """The most that can be set aside beside its plan."""
+    """The largest reserve with which the plan still fits the budget."""
     probed_bytes: tuple[int, int]
 
 
@@ -54,10 +54,10 @@ class Variants:
         self._subject, self._choose_plan, self._capturer = subject, choose_plan, capturer
         self._own: dict[Extent, Variant] = {}
         self._families: list[Variant] = []
-        self._latest: Variant | None = None  # of those that were made
+        self._latest: Variant | None = None  # the most recently made
         self._history: bounds.History | None = None
         self._uses: collections.Counter[Extent] = collections.Counter()
-        self._too_large: list[Extent] = []  # for a family in the budget
+        self._too_large: list[Extent] = []  # bounds for which no plan fitted the budget
         self._can_share = True
 
     def __len__(self) -> int:
@@ -66,7 +66,7 @@ class Variants:
     def get(
         self, call: Call, template: Callable[[], Template], reserve: int, *, may_share: bool
     ) -> Variant:
-        """Plan the call unless a plan serves it. With `may_share` a new plan is for a family."""
+        """Returns a plan for the call, made if need be. `may_share` allows a new family."""
         extent = self.trace.extent(call)
         own = self._own.get(extent)
         if own is not None and reserve <= own.largest_reserve:
@@ -111,7 +111,7 @@ class Variants:
         return self._own[extent]
 
     def _make_family(self, call: Call, extent: Extent, reserve: int) -> Variant | None:
-        """For the most generous bound that the budget in force allows."""
+        """Plans a family with the most generous bound that fits the budget, or returns None."""
         planner, latest, history = self._choose_plan, self._latest, self._history
         if not (isinstance(planner, Planner) and latest and history and call.is_eager):
             return None
@@ -139,7 +139,10 @@ class Variants:
         return None
 
     def _flatten_bound(self, bound: Extent, *, is_seen: bool) -> FlatStep | None:
-        """Sizes that no batch has had need not go together, as when one is another plus 1."""
+        """Sizes the step at a bound, or returns None if no family can use that bound.
+
+        A bound's sizes may contradict each other, as when one must be another plus 1.
+        """
         try:
             step = self.trace.flatten(bound, None)
         except (UnsupportedError, tf.errors.OpError):
@@ -181,7 +184,7 @@ def _batch_bytes(call: Call, extent: Extent) -> int:
 
 
 def _can_probe(step: FlatStep, latest: Variant) -> bool:
-    """Whether its largest op fits the budget, if workspace grows as the tensors do."""
+    """Whether the step's largest probe fits the budget, if workspace grows with the tensors."""
     tensors, with_workspace = latest.probed_bytes
     growth = max(1, probed_bytes(step.needed_nodes())[0] / max(1, tensors))
     return latest.graph.resident_bytes + growth * with_workspace <= latest.plan.budget_bytes

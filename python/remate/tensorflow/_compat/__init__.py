@@ -1,4 +1,4 @@
-"""What depends on the frameworks' private interfaces, or on the process."""
+"""Code that depends on the frameworks' private interfaces, or on the process's signals."""
 
 import contextlib
 from collections.abc import Iterator

@@ -18,7 +18,7 @@ with interfaces_of_this_release():
 
 
 class KerasEpochs:
-    """The iterator over epochs that `fit` makes of its data. It is held weakly."""
+    """Wraps the iterator over epochs that `fit` makes of its data, and holds it weakly."""
 
     _OWNER = "_remate_pipeline"
 
@@ -90,15 +90,15 @@ class Stage:
     kind: str
     inputs: list["Stage"]
     specs: list[Any]
-    """Of an element's tensors."""
+    """The specs of one element's tensors."""
     settings: dict[str, Any]
     function: Any = None
-    """The graph of what it maps over the elements."""
+    """The graph of the function that the stage maps over its elements, if any."""
     length: int | None = None
 
     @property
     def is_opaque(self) -> bool:
-        """Whether it has stages inside that cannot be seen."""
+        """Whether the stage may contain other stages that Remate cannot inspect."""
         unseen = ("AutoShard", "GroupByWindow", "Load", "Remote", "Variant")
         return self.kind in unseen or self.kind.startswith("computed ")
 
@@ -122,7 +122,7 @@ _SETTINGS = (
 def _stage(name: str, inputs: list[Stage], specs: Any, given: dict[str, Any], **rest: Any) -> Stage:
     kind = re.sub(r"^_|^Legacy|Dataset|V\d$", "", name)
     values = {key: tf.get_static_value(each) for key, each in given.items() if each is not None}
-    # What a setting comes to is unknown if it is computed, and then so is the stage.
+    # A setting computed at run time has no static value, which makes the stage opaque.
     if any(value is None for value in values.values()):
         return Stage(f"computed {kind}", inputs, specs, {}, **rest)
     settings = {key: np.asarray(value).tolist() for key, value in values.items()}
@@ -161,7 +161,7 @@ def _stage_behind(op: Any) -> Stage:
         types = next(key for key in ("output_types", "Toutput_types") if key in attributes)
         shapes = map(tf.TensorShape, attributes["output_shapes"].list.shape)
         specs = list(map(tf.TensorSpec, shapes, attributes[types].list.type))
-    # Lists of arguments come before the settings, so those are counted from the end.
+    # Variable-length inputs come before the settings, so names are matched from the end.
     names = [argument.name for argument in op.op_def.input_arg]
     given = dict(zip(reversed(names), reversed(list(op.inputs)), strict=False))
     if op.type == "PaddedBatchDatasetV2":
@@ -176,7 +176,7 @@ def _stage_behind(op: Any) -> Stage:
 
 
 def _rewritten(dataset: Any) -> Any:
-    """Like any of TensorFlow's rewrites, it takes a copy of an in-memory dataset for a moment."""
+    """Disables prefetch's tuner by a graph rewrite, which briefly copies an in-memory dataset."""
     rewrite = "disable_prefetch_legacy_autotune"
     return tf.raw_ops.OptimizeDatasetV2(
         input_dataset=dataset._variant_tensor,
@@ -189,9 +189,9 @@ def _rewritten(dataset: Any) -> Any:
 
 
 def without_tuned_prefetch(dataset: Any) -> Any:
-    """`prefetch(AUTOTUNE)` has a tuner of its own, which no option turns off.
+    """Returns the dataset without `prefetch(AUTOTUNE)`'s own tuner, which no option turns off.
 
-    Only stages without a state are built again, so shuffles and caches keep theirs.
+    Only stateless stages are rebuilt, so shuffles and caches keep their state.
     """
     stage = stage_of(dataset)
     if not any(each.may_tune_prefetch for each in stage.walk()):
@@ -215,5 +215,5 @@ def without_tuned_prefetch(dataset: Any) -> Any:
     else:
         variant = _rewritten(dataset)
     result = tf.data.experimental.from_variant(variant, dataset.element_spec)
-    result._remate_original = dataset  # it owns the callbacks, the seeds and the cache
+    result._remate_original = dataset  # keeps the callbacks, seeds and cache alive
     return result

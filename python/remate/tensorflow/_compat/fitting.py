@@ -1,4 +1,4 @@
-"""Where a thread is in Keras's `fit`, which only the frames of Keras's own methods can tell."""
+"""Finds where a thread is in Keras's `fit`, by inspecting the frames of Keras's methods."""
 
 import inspect
 import traceback
@@ -18,7 +18,7 @@ class KerasCall(NamedTuple):
 
     @property
     def is_validation(self) -> bool:
-        """Whether it is the evaluation that `fit` itself runs, and not one of a callback."""
+        """Whether this call is `fit`'s own validation, rather than an `evaluate` in a callback."""
         return self.method == "evaluate" and bool(self.variables.get("use_cached_eval_dataset"))
 
 
@@ -35,7 +35,7 @@ def is_validating(model: Any) -> bool:
 
 
 def _can_be_read_early(x: Any) -> bool:
-    """Keras draws from a generator to learn its shapes, and so from the generator's dice."""
+    """False for a generator: Keras draws from it to learn its shapes, which advances its state."""
     leaves = keras.tree.flatten(x)
     return isinstance(x, tf.data.Dataset) or all(
         each is None or hasattr(each, "shape") for each in leaves
@@ -43,7 +43,7 @@ def _can_be_read_early(x: Any) -> bool:
 
 
 def early_validation(model: Any, fit: KerasCall) -> Any:
-    """The iterator over validation epochs that `fit` would make later and will now use, or None."""
+    """Makes `fit`'s validation iterator early, for `fit` to reuse. Returns None if it cannot."""
     given = fit.variables
     if given["validation_data"] is None or not _can_be_read_early(given["val_x"]):
         return None

@@ -1,4 +1,4 @@
-"""Keeps Ctrl-C from landing between a change to the process and the note of how to undo it."""
+"""Defers Ctrl-C, so that it cannot land between a global change and the record to undo it."""
 
 import contextlib
 import signal

@@ -38,7 +38,7 @@ shape_of = EagerTensor._shape_tuple
 eager_mode = context.eager_mode
 is_taping = record.could_possibly_record
 copy_handle_data = handle_data_util.copy_handle_data
-plain_gradients = gradients_impl.gradients  # taken now, since users patch over it
+plain_gradients = gradients_impl.gradients  # bound at import, since users patch it with Remate's
 
 _callees: weakref.WeakKeyDictionary[Any, list[object]] = weakref.WeakKeyDictionary()
 
@@ -79,7 +79,10 @@ def replace_input(op: Any, position: int, tensor: Any) -> None:
 
 
 def run_after(op: Any, earlier: Any) -> None:
-    """`tf.control_dependencies` omits the edge to a data input, and oneDNN then finds a cycle."""
+    """Adds a control edge, even to a data input. Without that edge oneDNN finds a cycle.
+
+    `tf.control_dependencies` would omit it.
+    """
     op._add_control_input(earlier)
 
 
@@ -122,7 +125,7 @@ def verbatim_options() -> tuple[Any, ...]:
 
 @contextlib.contextmanager
 def without_grappler() -> Iterator[None]:
-    """For the `tf.function`s that this thread calls."""
+    """Turns Grappler off for the `tf.function`s that this thread calls inside the block."""
     before = context.context().function_call_options
     options = context.FunctionCallOptions(config_proto=_verbatim_config())
     context.context().function_call_options = options
@@ -176,20 +179,20 @@ def layer_names(model: Any) -> set[str]:
 
 
 def own_weights(layer: Any) -> list[Any]:
-    """Frozen or not, and without those of the layers inside it."""
+    """Returns the layer's weights, frozen or not, without those of its sublayers."""
     return [*layer._trainable_variables, *layer._non_trainable_variables]
 
 
 def variables_of(weight: Any) -> Sequence[Any]:
-    """The variable on each device. Keras's `value` is a cast copy under mixed precision."""
+    """Returns the weight's variable on each device. Keras's `value` can be a cast copy."""
     own = weight._value
-    if own is None:  # it was made while shapes are inferred, and gets its variable afterwards
+    if own is None:  # a weight made during shape inference gets its variable later
         return []
     return list(own.values) if isinstance(own, tf.distribute.DistributedValues) else [own]
 
 
 def add_build_hook(layer: Any, hook: Callable[[Any], None]) -> None:
-    """Each call of the layer gives it to `hook`, once it is built and before it computes."""
+    """Makes each call of the layer run `hook(layer)`, after building and before computing."""
 
     def maybe_build(*args: Any) -> None:
         type(layer)._maybe_build(layer, *args)
@@ -232,14 +235,14 @@ def wrap_callback(definition: Any, wrapper: Callable[..., Any]) -> None:
 
 
 def would_choose_xla(model: Any) -> bool:
-    """What `jit_compile="auto"` comes to for this model on this machine."""
+    """Whether `jit_compile="auto"` would turn XLA on for this model on this machine."""
     return bool(model._resolve_auto_jit_compile())
 
 
 def data_hook(model: Any, hook: Callable[[Any], None]) -> dict[str, Any]:
-    """Attributes with which the model shows `hook` each epoch iterator before it draws a batch.
+    """Returns patches that make the model pass each epoch iterator to `hook` before using it.
 
-    `train_on_batch` has none, and shows None.
+    `train_on_batch` has no iterator, and passes None.
     """
     original = model._maybe_symbolic_build
 
@@ -273,7 +276,7 @@ def gpu_memory_limit() -> int:
 
 
 def uninitialised_variable(shape: Any, dtype: Any, name: str, trainable: bool) -> Any:
-    """It can be traced, and has no memory."""
+    """Returns a variable that can be traced but holds no memory."""
     return resource_variable_ops.UninitializedVariable(
         shape=shape, dtype=dtype, name=name, trainable=trainable
     )

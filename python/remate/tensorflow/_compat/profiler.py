@@ -16,7 +16,7 @@ with interfaces_of_this_release():
 
 
 def start_profiler(folder: str, every_op: bool) -> Any:
-    """Without `every_op` it leaves out the kernels that have been quick."""
+    """Starts a session. Without `every_op` the profiler skips kernels that have been quick."""
     session = _pywrap_profiler.ProfilerSession()
     try:
         session.start(folder, {"host_tracer_level": 3} if every_op else {})
@@ -56,7 +56,7 @@ def _allocator_switches() -> tuple[Any, Any, Any]:
 
 
 def report_cpu_allocations(wanted: bool) -> bool:
-    """Set whether the default CPU allocator reports to the profiler, and return whether it did."""
+    """Sets whether the default CPU allocator reports to the profiler; returns the old setting."""
     is_on, turn_on, turn_off = _allocator_switches()
     was_on = bool(is_on())
     (turn_on if wanted else turn_off)()

@@ -41,13 +41,13 @@ def _can_run_alone(node: Node) -> bool:
 
 
 def _key(node: Node) -> str:
-    """The same in every process."""
+    """Returns the op's key in the probe cache, which is the same in every process."""
     inputs = [(value.shape, value.exact, _integers(value)) for value in node.inputs]
     return repr((node.signature(), *inputs))
 
 
 def _integers(value: Value) -> bytes | None:
-    """Integer constants are axes, shapes and the like, which choose the kernel's path."""
+    """Hashes an integer constant, since axes, shapes and the like choose the kernel's path."""
     is_known = value.content is not None and value.dtype.is_integer
     return hashlib.sha256(value.content.numpy().tobytes()).digest()[:8] if is_known else None
 
@@ -69,21 +69,22 @@ def _candidates(node: Node) -> list[int]:
 
 
 def _fresh_bytes(node: Node) -> int:
-    """Of its tensors that are not resident."""
+    """Returns the bytes of the op's outputs and of its inputs that are not resident."""
     made = {value.storage for value in node.inputs if value.storage.tensor is None}
     return sum(value.bytes for value in (*made, *node.outputs))
 
 
 def _least_in_any_plan(nodes: list[Node]) -> int:
-    """The bytes that some op needs at once, even if it overwrites an input."""
+    """Returns a lower bound on any plan: the most fresh bytes that one op needs, even in place."""
     reused = [node.outputs[0].bytes if _candidates(node) else 0 for node in nodes]
     return max(map(operator.sub, map(_fresh_bytes, nodes), reused), default=0)
 
 
 def _trials(node: Node, most_bytes: int) -> list[int | None]:
-    """For each run, its dying input. The first also warms the kernel up.
+    """Returns, for each trial run, the position of the input that the op may overwrite, or None.
 
-    A plan may fit only because this op overwrites its input, and then so must every trial.
+    The first trial also warms the kernel up. A plan may fit only because this op overwrites its
+    input, and then so must every trial.
     """
     candidates = _candidates(node)
     first = candidates[0] if candidates and _fresh_bytes(node) > most_bytes else None
@@ -98,10 +99,10 @@ def _invertible(shape: tuple[int, ...], dtype: Any) -> Any:
 
 
 class Prober:
-    """Remembers what it has measured, for later batches of another shape."""
+    """Probes ops, and remembers the results for later batches of other shapes."""
 
     def __init__(self, lone_ops: LoneOps, most_bytes: float) -> None:
-        """An op that touches more does not run, and its workspace is taken to be its results."""
+        """An op that touches over `most_bytes` is not run. Its outputs' size is its workspace."""
         self._lone_ops, self._most_bytes = lone_ops, most_bytes
         self._probes: dict[str, Probe] = {}
 
@@ -111,7 +112,7 @@ class Prober:
         for node in [each for each in keys if _touched_bytes(each) > self._most_bytes]:
             del keys[node]
             node.probe = Probe(workspace=sum(value.bytes for value in node.outputs))
-        # The first of equal nodes is the one on the first device.
+        # Among equal nodes the first is probed, since it is on the first device.
         new = {key: node for node, key in reversed(keys.items()) if key not in self._probes}
         if new:
             self._complete(new, batch, _least_in_any_plan(list(keys)))
@@ -127,7 +128,7 @@ class Prober:
     def _complete(
         self, nodes: dict[str, Node], batch: Mapping[Value, Any], most_bytes: int
     ) -> None:
-        """From the cache, or else by running them."""
+        """Gets the nodes' probes from the cache, and measures those that are missing."""
         setting, keys = devices.kernel_setting(), list(nodes)
         for key, (seconds, workspace, reusable, is_view) in recall(setting, keys).items():
             self._probes[key] = Probe(seconds, workspace, tuple(reusable), is_view)
@@ -164,7 +165,7 @@ class Prober:
         self, node: Node, label: str, batch: Mapping[Value, Any], most_bytes: int
     ) -> list[int | None] | str:
         """Returns the trials that ran, or why the op failed."""
-        # Zero is a valid index, and one a valid divisor. A dying input is always zeros.
+        # Zero is a valid index, and one a valid divisor. An input to overwrite is always zeros.
         attempts: list[tuple[Callable[..., Any], list[int | None]]] = [
             (tf.zeros, _trials(node, most_bytes)),
             (tf.ones, _trials(node, most_bytes)),
@@ -206,7 +207,7 @@ class Prober:
         with recorder.span(f"trial_{label}"):
             outputs = self._lone_ops.run(node, arguments, dying)
             devices.synchronize()
-        del outputs  # only now, so that the span shows what they hold
+        del outputs  # freed after the span, so that their bytes show as kept
 
 
 def _touched_bytes(node: Node) -> int:
@@ -214,7 +215,7 @@ def _touched_bytes(node: Node) -> int:
 
 
 def probed_bytes(nodes: list[Node]) -> tuple[int, int]:
-    """The most that a probe of one of these allocates, without and with the op's workspace."""
+    """Returns the most that probing any of the nodes allocates, without and with workspace."""
     sizes = {node: _fresh_bytes(node) for node in nodes if _can_run_alone(node)}
     whole = (size + node.probe.workspace for node, size in sizes.items())
     return max(sizes.values(), default=0), max(whole, default=0)

@@ -23,7 +23,7 @@ from remate.tensorflow._compat import profiler
 from remate.tensorflow._compat.interrupts import uninterrupted
 from remate.tensorflow._memory import devices
 
-_PREFIX = "remate_"  # of the spans that are kept
+_PREFIX = "remate_"  # only spans with this prefix are kept, unless ops are recorded
 _CHATTER = re.compile(rb"profiler_session\.cc|save_profile\.cc|absl::InitializeLog")
 
 
@@ -88,7 +88,7 @@ def _parse(space: Any, ops: bool) -> Recording:
 
 @contextlib.contextmanager
 def _without_chatter() -> Iterator[None]:
-    """The profiler logs its every move, from C++. Anything else is passed on."""
+    """Filters the profiler's C++ log lines out of stderr, and passes all other output on."""
     with tempfile.TemporaryFile() as log:
         stderr = os.dup(2)
         os.dup2(log.fileno(), 2)
@@ -115,7 +115,7 @@ class _Profiler:
         self._lock = threading.RLock()
         self._open: list[_Request] = []
         self._session: tuple[Any, tempfile.TemporaryDirectory[str]] | None = None
-        self._reported_before: bool | None = None  # None: the allocator is as it was found
+        self._reported_before: bool | None = None  # the allocator setting to restore, if changed
 
     def _start(self) -> None:
         if any(request.allocations for request in self._open):
@@ -155,8 +155,8 @@ class _Profiler:
     ) -> Iterator[list[Recording]]:
         """Yields a list that holds the recording's pieces, in order, once the block has ended.
 
-        With `ops` every op is a span, named "name:type". With `uncut` other threads wait until
-        then to begin or end a recording.
+        With `ops` every op is a span, named "name:type". With `uncut` other threads cannot begin or
+        end a recording during the block.
         """
         request = _Request(ops, allocations)
         with self._lock if uncut else contextlib.nullcontext():

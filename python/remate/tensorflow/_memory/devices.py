@@ -19,7 +19,7 @@ def training_type() -> str:
 
 
 def kernel_setting() -> object:
-    """What chooses an op's kernel, besides its arguments."""
+    """Returns the settings, besides an op's arguments, that decide which kernel runs it."""
     gpus = map(tf.config.experimental.get_device_details, tf.config.list_physical_devices("GPU"))
     threads = tf.config.threading.get_intra_op_parallelism_threads(), len(os.sched_getaffinity(0))
     return tf.__version__, private.uses_onednn(), private.is_deterministic(), threads, list(gpus)

@@ -16,7 +16,7 @@ _STRATEGY_BATCHES = 4
 
 
 def _untuned(dataset: Any) -> Any:
-    """The same elements in the same order, where AUTOTUNE means one call and no prefetching."""
+    """Returns the dataset with AUTOTUNE meaning one call and no prefetching. Its order is kept."""
     options = tf.data.Options()
     options.autotune.enabled = False
     options.autotune.initial_parallelism = 1
@@ -40,10 +40,10 @@ def _works_ahead(stage: datasets.Stage) -> bool:
 
 
 class Pipeline:
-    """The batches of one of Keras's epoch iterators, which keeps this object alive."""
+    """The input pipeline behind one of Keras's epoch iterators, which keeps this object alive."""
 
     def __init__(self, epochs: Any, *, warns: bool) -> None:
-        """With `warns` it says so when it has to guess at memory that is held during a step."""
+        """With `warns`, a warning is given if memory held during a step has to be guessed."""
         self.epochs = datasets.KerasEpochs(epochs, self)
         self._warns = warns
         self._stage = datasets.stage_of(self.epochs.source)
@@ -62,7 +62,7 @@ class Pipeline:
         self.epochs.change(lambda each: _untuned(each).prefetch(int(self._prefetches)))
 
     def largest_batch(self) -> Any:
-        """Its specs, where the stages fix them and no strategy splits the batch; or else None."""
+        """Returns the largest batch's specs, or None if they are open or a strategy splits them."""
         structure = self.epochs.source.element_spec
         specs, parts = tf.nest.flatten(structure), Counter(()).flow(self._stage).parts
         is_dense = all(isinstance(spec, tf.TensorSpec) for spec in specs)
@@ -76,7 +76,7 @@ class Pipeline:
         return tf.nest.pack_sequence_as(structure, sized)
 
     def held_bytes(self, tensors: Sequence[Any]) -> int:
-        """Over all local replicas, beside the batch in hand, whose tensors these are."""
+        """Returns the bytes held on all local replicas, besides the current batch, `tensors`."""
         batch = sum(size_in_bytes(each.dtype, tuple(each.shape)) for each in tensors)
         if batch > self._largest:
             self._largest = batch

@@ -16,12 +16,12 @@ from remate.tensorflow._trace.nodes import size_in_bytes
 
 
 def bytes_of(held: Iterable[Any]) -> int:
-    """Of tensors and of variables, Keras's or TensorFlow's."""
+    """Returns the total size of some tensors and variables, Keras's or TensorFlow's."""
     return sum(size_in_bytes(tf.as_dtype(each.dtype), tuple(each.shape)) for each in held)
 
 
 def as_tensors(structure: Any) -> Any:
-    """Converted once, so that no measured call copies its batch."""
+    """Converts arrays to tensors up front, so that no measured call copies its batch."""
     return tf.nest.map_structure(
         lambda leaf: tf.convert_to_tensor(leaf) if _is_array(leaf) else leaf, structure
     )

@@ -19,7 +19,7 @@ from remate.tensorflow._trace.nodes import Constants, Node, Value, size_in_bytes
 from remate.tensorflow._trace.sizes import Sizer
 
 _ALIGNMENT = 64  # a row that starts at a multiple of this is not copied out of its tensor
-_EPOCHS_IN_A_SHUFFLE = 4  # that its buffer can span, once it is fused with a repeat
+_EPOCHS_IN_A_SHUFFLE = 4  # the most epochs in a shuffle's buffer, once fused with a repeat
 _PASSING = {
     *("AssertCardinality", "Filter", "IgnoreErrors", "Options", "Repeat", "Restructured"),
     *("Shard", "Skip", "Take", "TakeWhile"),
@@ -34,7 +34,7 @@ class _Part:
     dtype: Any
     shape: tuple[int, ...]
     is_new: bool = True
-    """False: its buffer is the dataset's."""
+    """If False, the buffer belongs to the dataset and does not count."""
     is_guess: bool = False
 
     @property
@@ -44,13 +44,13 @@ class _Part:
 
 @dataclass(frozen=True)
 class Flow:
-    """What a stage and those before it take."""
+    """The memory that a stage and all the stages before it use."""
 
     parts: tuple[_Part, ...] = ()
     held: int = 0
-    """Whether or not an element is being asked for."""
+    """Bytes held at all times, whether or not an element is being made."""
     working: int = 0
-    """On top of that while one is made, the element included."""
+    """Further bytes in use while an element is made, the element included."""
     guessed: str = ""
     """The stage that makes `working` a guess, if there is one."""
 
@@ -69,7 +69,7 @@ def _variable(tensor: Any) -> Any:
 
 
 def _peak_in_any_order(nodes: Sequence[Node], results: Sequence[Value]) -> int:
-    """A buffer counts during each op, unless it must be made later or is dead by then."""
+    """Bounds the ops' peak in any order: a buffer counts during every op that it could overlap."""
     makers = {value: node for node in nodes for value in node.outputs}
     readers: dict[Value, set[Node]] = {
         value: {node} for value, node in makers.items() if not value.view_of
@@ -96,7 +96,7 @@ def _peak_in_any_order(nodes: Sequence[Node], results: Sequence[Value]) -> int:
 
 class Counter:
     def __init__(self, batch: Sequence[Any]) -> None:
-        """Sizes that the pipeline leaves open are guessed from these specs of a batch."""
+        """`batch` has the specs of a real batch, from which open sizes are guessed."""
         self._batch = batch
         self.doubts: list[str] = []
         """The stages whose guessed sizes are held while a step runs."""
@@ -148,7 +148,7 @@ class Counter:
         return replace(made, held=sum(each.held for each in sources), working=working)
 
     def ahead(self, source: Flow, ready: int) -> Flow:
-        """A thread makes elements while the step runs, until they come to `ready` bytes."""
+        """Models a thread that makes elements during the step, until `ready` bytes are waiting."""
         if source.guessed:
             self.doubts.append(source.guessed)
         held = source.held + source.working + max(0, ready - source.element)
@@ -160,7 +160,7 @@ class Counter:
         return replace(source, held=source.held + count * source.element)
 
     def _guess(self, spec: Any) -> _Part:
-        """The largest tensor of the batch that it could be, or be a row of; or else one sample."""
+        """Guesses an open size: the batch's largest matching tensor or row, or else one sample."""
         shapes = [
             shape
             for each in self._batch
@@ -175,7 +175,7 @@ class Counter:
     def _made(
         self, stage: Stage, shapes: Sequence[tuple[int, ...]] = (), source: Flow | None = None
     ) -> Flow:
-        """A new element. `shapes`, derived from the source's parts, fill in what is left open."""
+        """Sizes a new element. `shapes`, derived from the source's parts, fill in open sizes."""
         parts = []
         for at, spec in enumerate(stage.specs):
             if spec.dtype == tf.variant:
@@ -219,7 +219,7 @@ class Counter:
         return self._in_parallel(stage, source, made, rows * source.element)
 
     def _in_parallel(self, stage: Stage, source: Flow, made: Flow, taken: int) -> Flow:
-        """Each call holds the `taken` bytes of its input, and what it makes."""
+        """Adds a map or batch stage. Each call holds `taken` input bytes and its result."""
         call = taken + made.working
         working = max(source.working - source.element + taken, call)
         flow = Flow(made.parts, source.held, working, source.guessed or made.guessed)
@@ -229,7 +229,7 @@ class Counter:
         return self.ahead(flow, made.element + others * call)
 
     def _map(self, stage: Stage, source: Flow) -> Flow:
-        """The result of one call, and what the call allocates."""
+        """Sizes one call of the mapped function: its result, and the peak that it allocates."""
         graph = stage.function
         given = [Value(part.dtype, part.shape) for part in source.parts]
         flattener = Flattener(Sizer(Constants(), LoneOps()), split_sums=False)
@@ -237,7 +237,7 @@ class Counter:
         if given and [each.dtype for each in given] == [
             each.dtype for each in stage.inputs[0].specs
         ]:
-            # What it captures is not the pipeline's, so only the shapes matter.
+            # Captured tensors do not count towards the pipeline, so only their shapes matter.
             captured = [
                 Value(each.dtype, tuple(each.shape), variable=_variable(each))
                 for each in graph.inputs[len(given) :]

@@ -54,7 +54,7 @@ class MemoryLogger(keras.callbacks.Callback):  # type: ignore[misc]
             self._writer.close()
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        # For this one call only, so that an error in the step leaves no profiler running.
+        # Only this one call is wrapped, so that an error in the step leaves no profiler running.
         original = self.model.train_function
 
         def watched(batches: Any) -> Any:
@@ -70,7 +70,7 @@ class MemoryLogger(keras.callbacks.Callback):  # type: ignore[misc]
         if is_due:
             held = bytes_of(_variables(self.model))
             measured = recorder.measure(lambda: results.append(train()))
-            # Reading the allocator slows a step, so the others' times are the better ones.
+            # Reading the allocator slows a step, so the unmeasured steps' times are preferred.
             seconds = statistics.fmean(self._seconds or [measured.seconds]) / count
             self._log(self._steps + count, held + measured.added_bytes, seconds)
             self._seconds.clear()
@@ -78,7 +78,7 @@ class MemoryLogger(keras.callbacks.Callback):  # type: ignore[misc]
             start = time.perf_counter()
             results.append(train())
             tf.test.experimental.sync_devices()
-            if not self._is_first:  # that one traces and plans
+            if not self._is_first:  # the first step also traces and plans
                 self._seconds.append(time.perf_counter() - start)
         self._steps += count
         self._is_first = False

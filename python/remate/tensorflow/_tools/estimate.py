@@ -1,4 +1,4 @@
-"""Whether a step will fit, found without its memory."""
+"""Estimates whether a step will fit, without allocating its memory."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ _MOST_PROBED_BYTES = 2**29
 
 
 def _without_value(make: Any, *, initial_value: Any, **options: Any) -> Any:
-    """Keras passes an initialiser that has yet to be called."""
+    """Creates a variable without memory, unless it is a scalar or its value already exists."""
     if not callable(initial_value):
         return make(initial_value=initial_value, **options)
     spec = tf.function(initial_value, autograph=False).get_concrete_function().structured_outputs
@@ -31,7 +31,7 @@ def _without_value(make: Any, *, initial_value: Any, **options: Any) -> Any:
 
 
 def _hollow_training(model: Any, loss: Any, optimizer: Any) -> Training:
-    """The user's optimizer is not built."""
+    """Sets up training with no memory for new variables. The user's optimizer is only copied."""
     if callable(model) and not isinstance(model, keras.layers.Layer):
         with tf.variable_creator_scope(_without_value):
             model = model()
@@ -81,7 +81,7 @@ def estimate(
         if not is_here:
             raise ValueError(f"the free memory of {device} cannot be read here: give a budget")
         budget = _core.automatic_budget(devices.free_bytes())
-    _core.StepPlanner(budget)  # a bad one is refused before the work
+    _core.StepPlanner(budget)  # rejects an invalid budget before the slow work
     with Progress("tracing the step") as progress:
         training = _hollow_training(model, loss, optimizer)
 

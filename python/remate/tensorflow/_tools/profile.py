@@ -48,7 +48,10 @@ def _boundaries(
 def _record_runs(
     run: Callable[[], object], names: Sequence[str], count: int, *, allocations: bool
 ) -> tuple[recorder.Recording, list[list[int]]]:
-    """The recording, and each run's boundaries. Allocations happen on the host's clock."""
+    """Returns a recording of `count` runs, and each run's `_boundaries`.
+
+    With `allocations` the host's spans are used, since allocations are timed on the host's clock.
+    """
     with recorder.record(ops=True, allocations=allocations) as pieces:
         for _ in range(count):
             with recorder.span("run"):
@@ -68,7 +71,7 @@ def _record_runs(
 def _seconds_by_op(
     run: Callable[[], object], names: Sequence[str], steps: int
 ) -> list[list[float]]:
-    """The profiler slows a step, so it only says how to share out steps timed without it."""
+    """Times each op in each run. The profiler is slow, so it only apportions unprofiled times."""
     totals = [timeit.timeit(run, number=1) for _ in range(steps)]
     recorded = _record_runs(run, names, steps, allocations=False)[1]
     return [
@@ -81,7 +84,7 @@ def _seconds_by_op(
 
 
 def _bytes_by_op(run: Callable[[], object], names: Sequence[str]) -> list[int]:
-    """The allocator's highest level during each op, above that before the run."""
+    """Returns the allocator's peak during each op, relative to its level before the run."""
     recording, (times,) = _record_runs(run, names, 1, allocations=True)
     levels = [0, *_core.replay_allocations(recording.events).levels]
     cuts = [bisect.bisect_left(recording.times, time) for time in times]
@@ -139,7 +142,7 @@ def profile(
         args, kwargs = as_tensors((args, kwargs))
     else:
         optimizer = optimizer or getattr(model, "optimizer", None)
-        # The rate is too small to diverge.
+        # The default learning rate is tiny, so that the timed steps do not diverge.
         training = make_training(model, loss, optimizer or keras.optimizers.SGD(1e-6))
         refuse_strategy(training.strategy, "profile")
         training.build_optimizer()

@@ -1,1 +1,1 @@
-"""From a traced function to a graph of known sizes, and from its plan to a function that runs."""
+"""Turns a traced function into a sized graph, and the graph's plan into a function that runs."""

@@ -20,7 +20,7 @@ def _is_composite(leaf: Any) -> bool:
 
 
 def _spec(leaf: Any) -> Any:
-    """The stand-in for anything that is made of tensors, and None for other objects."""
+    """Returns the type spec of a tensor, array or composite tensor, and None for other objects."""
     if isinstance(leaf, tf.TensorSpec):
         return leaf
     if _is_composite(leaf):
@@ -37,7 +37,7 @@ def _identity(leaf: Any) -> Hashable:
 
 
 def _nesting(item: Any) -> Hashable:
-    """Python's own containers are walked here, because `tf.nest` is slow to rebuild them."""
+    """Returns a key for the item's nesting. Builtin containers bypass `tf.nest`, which is slow."""
     if type(item) in (tuple, list):
         return (type(item) is list, *map(_nesting, item))
     if type(item) is dict:
@@ -56,7 +56,7 @@ def _full_shape(tensor: Any, batch_size: int | None) -> tuple[int, ...]:
 
 class Call(NamedTuple):
     outline: Hashable
-    """Equal for calls that differ only in their tensors' shapes and elements."""
+    """A key that is equal for calls that differ only in their tensors' shapes and elements."""
     shapes: tuple[tuple[int, ...], ...]
     composites: tuple[Any, ...]
     """The specs of sparse and ragged tensors, whose shapes are not those of their parts."""
@@ -68,7 +68,7 @@ class Call(NamedTuple):
 
 
 def flatten_call(args: Sequence[Any], kwargs: dict[str, Any], batch_size: int | None) -> Call:
-    """`batch_size` stands for a first dimension that is unknown."""
+    """Splits a call into its tensors and keys. `batch_size` fills in an unknown first dimension."""
     outline = [_nesting((args, kwargs))]
     tensors, shapes, composites = [], [], []
     for leaf in tf.nest.flatten((args, kwargs)):
@@ -95,7 +95,10 @@ def flatten_call(args: Sequence[Any], kwargs: dict[str, Any], batch_size: int | 
 
 
 class Template:
-    """A call without its tensors. It holds the other objects, whose ids are in its outline."""
+    """A call with specs in place of its tensors.
+
+    It keeps the other arguments alive, because `Call.outline` identifies them by `id`.
+    """
 
     def __init__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         leaves = tf.nest.flatten((args, kwargs))
@@ -110,7 +113,7 @@ class Template:
 
     @property
     def is_part(self) -> list[bool]:
-        """For each tensor, whether it is one of several that make an argument."""
+        """For each tensor, whether it is a component of a sparse or ragged argument."""
         return [
             not isinstance(spec, tf.TensorSpec)
             for spec in self.specs
@@ -123,7 +126,7 @@ class Template:
         )
 
     def widened(self, specs: Sequence[Any]) -> "Template":
-        """With every dimension open in which these specs differ, if they are of the same kinds."""
+        """Returns a copy that also accepts `specs`, if possible, by leaving dimensions open."""
         pairs = zip(self.specs, specs, strict=False)
         common = [own.most_specific_common_supertype([theirs]) for own, theirs in pairs]
         wider = copy.copy(self)
@@ -132,7 +135,7 @@ class Template:
         return wider
 
     def fill(self, tensors: Sequence[Any]) -> Any:
-        """The positional and the keyword arguments, around these tensors."""
+        """Rebuilds `(args, kwargs)` with these tensors in place of the specs."""
         made = iter(tf.nest.pack_sequence_as(self.specs, tensors, expand_composites=True))
         count = len(self._objects) + len(self.specs)
         leaves = [self._objects[at] if at in self._objects else next(made) for at in range(count)]

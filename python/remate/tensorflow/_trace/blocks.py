@@ -1,4 +1,4 @@
-"""Sizes a conditional or a loop as one node. Its bodies are flattened, to be written again."""
+"""Sizes a block: a conditional or loop that is planned as one node with flattened bodies."""
 
 import functools
 import math
@@ -36,7 +36,7 @@ def branch_names(op: Any) -> list[str]:
 
 
 def _parameter(value: Value, *, varies: bool) -> Value:
-    """What a body sees of an input. The input's bytes count outside."""
+    """Returns the value that a body sees for an input. A list's bytes count outside the body."""
     inner = lists.like(value)
     inner.content = None if varies else value.content
     if held := value.holding:
@@ -45,13 +45,13 @@ def _parameter(value: Value, *, varies: bool) -> Value:
 
 
 def _in_branch(value: Value, name: str, index: int) -> Value:
-    """A branch of a gradient reads what the same branch of the forward conditional left."""
+    """A gradient's branch reads what the same forward branch stored, so pick that Optional."""
     choices = value.holding.by_branch if value.holding and "_grad" in name else ()
     return choices[index] if index < len(choices) else value
 
 
 def _alias(value: Value) -> Value:
-    """An output that only hands on an input. Its readers are given the input instead."""
+    """Returns an empty output in place of one that forwards an input. Readers use the input."""
     return Value(value.dtype, (0,))
 
 
@@ -63,19 +63,19 @@ def _passes_through(graph: Any, position: int) -> bool:
 
 
 def _unstable_variables(body: FlatStep) -> set[Value]:
-    """Those whose reads may be another buffer on each trip."""
+    """Returns the variables that the body writes or copies on read: their buffer may change."""
     changers = [node for node in body.nodes if node.writes or variables.makes_reads_copy(node)]
     return {value for node in changers for value in node.inputs}
 
 
 def _grown(outer: Holding, inner: Holding, times: int, *, is_read: bool = True) -> Holding:
-    """A list after a body has changed it `times` times. `inner` is the body's result."""
+    """Sizes the list `outer` after `times` runs of a body. `inner` is the result of one run."""
     pushed = times * max(0, inner.pushed)
     grown = replace(
         inner,
         length=outer.length + pushed,
         exact=outer.exact and inner.pushed == 0,
-        # What it shares with the input dies with that, unless something reads it later.
+        # The input's entries are freed with the input, unless the result is read later.
         bytes=outer.bytes * is_read + times * inner.bytes,
         borrowed=inner.borrowed | (outer.borrowed if is_read else frozenset()),
         origin=outer.origin,
@@ -188,7 +188,7 @@ class Blocks:
     def _leave_loop(
         node: Node, start: Value, body: FlatStep, index: int, trips: Trips, is_read: bool
     ) -> Value:
-        """A value as large as a loop variable is on any trip."""
+        """Returns a value as large as the loop variable at `index` can be on any trip."""
         result, parameter = body.results[index], body.batch[index]
         if result.dtype == tf.resource:
             raise unsupported(node, "a loop variable stands for different variables")
@@ -211,7 +211,7 @@ class Blocks:
         return Value(tf.variant, (), holding=_grown(start.holding, inner, times, is_read=is_read))
 
     def _close(self, node: Node) -> None:
-        """Pass in the residents that the bodies use, and take on their effects."""
+        """Adds the residents that the bodies use to the node's inputs, and copies their effects."""
         inner = [each for body in node.bodies for each in body.nodes]
         devices = {parse_device(each.definition.device) for each in inner}
         if len({device for device in devices if device[0]}) > 1:

@@ -1,4 +1,4 @@
-"""What it takes for one plan to serve all batches up to some size."""
+"""Bounds the sizes of a family of batches, so that one plan can serve them all."""
 
 import math
 from collections import defaultdict
@@ -8,9 +8,9 @@ from remate.tensorflow._trace.nodes import FlatStep, Node, Value
 from remate.tensorflow._trace.sizes import SHAPE_READERS
 
 Extent = tuple[tuple[int, ...], ...]
-"""The shapes of a call's tensors, and then the sizes that its prelude finds."""
+"""All the sizes that a plan depends on: a call's tensor shapes, then what its `Prelude` finds."""
 
-_FILLERS = {"BroadcastTo", "Fill", "Range", "Tile"}  # even their small results have open sizes
+_FILLERS = {"BroadcastTo", "Fill", "Range", "Tile"}  # an input's elements set their size
 # The elements of these ops' results rise with their inputs', except at the listed positions.
 _RISING: dict[str, tuple[int, ...]] = {
     **dict.fromkeys(["Add", "AddV2", "Mul", "Maximum", "Minimum", "Prod", "Sum", "Max", "Min"], ()),
@@ -18,7 +18,7 @@ _RISING: dict[str, tuple[int, ...]] = {
     **dict.fromkeys(["Cast", "Ceil", "Floor", "Identity", "DynamicStitch", "ConcatOffset"], ()),
     **dict.fromkeys(_FILLERS, ()),
     **dict.fromkeys(["Sub", "FloorDiv", "RealDiv", "Div", "GatherV2", "Slice"], (1,)),
-    # Where a size comes to 1 it names another axis to sum over, which changes no tensor's size.
+    # A size of 1 adds an axis to this op's result, but that changes no other tensor's size.
     "BroadcastGradientArgs": (),
     "Range": (0, 2),
     "StridedSlice": (1, 3),
@@ -33,7 +33,7 @@ def covers(bound: Extent, extent: Extent) -> bool:
 
 
 class History:
-    """The extents that a trace has met."""
+    """The first, smallest and largest sizes that a trace has been called with."""
 
     def __init__(self, first: Extent) -> None:
         self._first = self._largest = self._smallest = first
@@ -49,9 +49,9 @@ class History:
         self._smallest = tuple(tuple(map(min, sizes, least)) for sizes, _, least in pairs)
 
     def bound(self, growth: float) -> Extent:
-        """The largest sizes so far, with room to grow for those that change.
+        """Returns the largest sizes so far, multiplied by `growth` where they have varied.
 
-        A first dimension that has only shrunk is that of a last, partial batch.
+        A first dimension that has only shrunk gets no room: that was a last, partial batch.
         """
         return tuple(
             tuple(
@@ -83,8 +83,8 @@ def _falling_inputs(node: Node) -> list[Value]:
 
 
 def sizes_only_rise(step: FlatStep, handed_on: Sequence[Value] = ()) -> bool:
-    """Whether the sizes at the bound hold for every smaller batch. `512 - length` does not."""
-    unsure: set[Value] = set()  # their content is no bound on their elements
+    """Whether the step's sizes bound those of every smaller batch. `512 - length` breaks this."""
+    unsure: set[Value] = set()  # values whose `content` may not bound their real elements
     for node in step.nodes:
         if node.is_compiled and not all(value.exact for value in node.inputs):
             return False
@@ -107,7 +107,7 @@ def sizes_only_rise(step: FlatStep, handed_on: Sequence[Value] = ()) -> bool:
 
 
 def read_shapes_early(step: FlatStep) -> None:
-    """A gradient that asks for a tensor's shape would otherwise keep the whole tensor."""
+    """Moves each shape read up to its input's producer, so that the tensor can be freed early."""
     for each in step.with_bodies():
         made_at = {value: at for at, node in enumerate(each.nodes) for value in node.outputs}
         early = [node for node in each.nodes if node.kind in SHAPE_READERS and not node.after]

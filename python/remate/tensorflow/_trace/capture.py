@@ -18,13 +18,13 @@ from remate.tensorflow._trace.segments import cut_loops
 from remate.tensorflow._trace.sizes import Sizer
 from remate.tensorflow._trace.variables import keep_in_place
 
-# For scalars that TensorFlow caches while it traces, and the constants of later batch shapes.
+# This covers the scalars that TensorFlow caches while tracing, and later batch shapes' constants.
 _BOOKKEEPING_BYTES = 8192
 _BYTES_PER_OP = 16  # the traced graph keeps each shape that it has inferred, as a tensor
 
 
 def _buffers(variables: Iterable[Any]) -> Iterator[tuple[str, Any]]:
-    """The name and the variable on each device, for Keras's variables and TensorFlow's."""
+    """Yields a Keras or TensorFlow variable's name and its `tf.Variable`, once for each device."""
     for variable in variables:
         is_own = isinstance(variable, tf.Variable)
         name, own = (variable.name, variable) if is_own else (variable.path, variable.value)
@@ -33,7 +33,7 @@ def _buffers(variables: Iterable[Any]) -> Iterator[tuple[str, Any]]:
 
 
 def _name_variables(step: FlatStep, variables: Iterable[Any]) -> None:
-    """Those that the step does not use are in memory all the same."""
+    """Names the step's variables, and adds the unused ones, which take memory all the same."""
     known = {id(value.tensor): value for value in step.captured}
     for name, variable in _buffers(variables):
         handle = variable.handle
@@ -46,7 +46,7 @@ def _name_variables(step: FlatStep, variables: Iterable[Any]) -> None:
 
 
 class _Arguments(dict[Value, str]):
-    """Makes a resident an argument when it is first used."""
+    """Maps values to argument names, and adds an argument when a resident is first used."""
 
     def __init__(self, writer: FunctionWriter, batch: list[Value]) -> None:
         super().__init__({value: writer.argument(value.dtype) for value in batch})
@@ -72,11 +72,11 @@ class Captured:
         self._parts = [CapturedStep(part, name) for part in parts]
         self._parts.sort(key=lambda part: -part.graph.plain_peak_bytes)
         self.graphs = [part.graph for part in self._parts]
-        """The largest comes first."""
+        """The graph with the highest plain peak comes first."""
         self.nodes = step.needed_nodes()
 
     def write(self, plans: Sequence[_core.Plan], *, is_serial: bool) -> tuple[Function, list[Any]]:
-        """The function that follows the plans, and the arguments that come after the batch."""
+        """Returns the function that follows the plans, and its arguments after the batch."""
         writer = FunctionWriter()
         arguments = _Arguments(writer, self._step.batch)
         arguments.update(self._received)
@@ -91,7 +91,7 @@ class Captured:
 
 
 class Capturer:
-    """Holds what the captures of one step share."""
+    """Captures steps, and keeps the constants, sizes and probes that later captures reuse."""
 
     def __init__(self, most_probed_bytes: float = math.inf) -> None:
         self.constants = Constants()
@@ -110,7 +110,7 @@ class Capturer:
         reserve: int = 0,
         layers: Collection[str] = (),
     ) -> Captured:
-        """`tensors` are the real arguments, for probes to borrow."""
+        """Turns a flat step into graphs. `tensors` is the real batch, which probes may borrow."""
         fuse_biases(step)
         link_pools(step)
         if probe:

@@ -21,7 +21,7 @@ _MOST_ELEMENTS = 8
 _DRAWS = {"RandomUniform", "StatelessRandomUniform", "StatelessRandomUniformV2"}
 _RISING = {"AddV2", "Cast", "ConcatV2", "Identity", "Maximum", "Minimum", "Mul", "Pack"}
 _FIRST_RISES = {"BitwiseOr", "StridedSlice"}
-# By op, the position of the input whose elements set the size of its result.
+# Maps an op to the position of the input whose elements set the size of its result.
 _SIZED_BY = {"Range": 1, "Reshape": 1, "Fill": 0, "Tile": 1}
 
 
@@ -44,7 +44,7 @@ def _rises(node: Node, result: Value) -> bool:
 
 
 def pass_on(node: Node, result: Value, run: Callable[[list[Any]], Any]) -> None:
-    """Gives the op's result a ceiling if it has one. `run` makes the op's call on other inputs."""
+    """Sets the result's ceiling, if it has one. `run` runs the same op on other inputs."""
     if not result.exact or math.prod(result.shape) > _MOST_ELEMENTS:
         return
     if node.kind in _DRAWS:
@@ -56,7 +56,7 @@ def pass_on(node: Node, result: Value, run: Callable[[list[Any]], Any]) -> None:
 
 
 def at_ceiling(node: Node) -> Node | None:
-    """The op with its result at the largest, if a number with a ceiling sets that size."""
+    """Returns a copy of the op with its size input at the ceiling, or None if there is none."""
     position = _SIZED_BY.get(node.kind)
     if position is None or (size := node.inputs[position]).ceiling is None:
         return None

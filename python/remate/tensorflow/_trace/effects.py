@@ -14,7 +14,7 @@ from remate.tensorflow._trace.nodes import Node, unsupported
 _HARMLESS_EFFECTS = ("Random", "TruncatedNormal", "Multinomial")
 _NUMPY_CALLBACKS = {"PyFunc", "PyFuncStateless"}
 _CALLBACKS = _NUMPY_CALLBACKS | {"EagerPyFunc"}
-# Each writes to its input's buffer, whoever else holds it. The values are ops that do not.
+# These ops overwrite their input even if others still hold it. Each maps to a safe replacement.
 _IN_PLACE = {
     "InplaceAdd": "tf.tensor_scatter_nd_add",
     "InplaceSub": "tf.tensor_scatter_nd_sub",
@@ -24,7 +24,7 @@ _IN_PLACE = {
 
 @functools.cache
 def _takes_seed(kind: str) -> bool:
-    """Such a kernel draws from a generator of its own, and not all of them are marked stateful."""
+    """An op with a `seed` attribute has its own generator, even if it is not marked stateful."""
     return any(attribute.name == "seed" for attribute in private.op_def(kind).attr)
 
 
@@ -38,14 +38,14 @@ def may_hide_state(kind: str) -> bool:
 
 
 def is_safe_to_probe(kind: str) -> bool:
-    """Whether an op that runs once can also run alone. A probe's kernel has its own generator."""
+    """Whether an extra run of an op with effects is harmless. A probe has its own generator."""
     if kind in _CALLBACKS:
         return False
     return kind.startswith(_HARMLESS_EFFECTS) or not private.op_def(kind).is_stateful
 
 
 def why_unmeasured(node: Node) -> str | None:
-    """For an op that may allocate tensors of its own, and whose state an extra run would change."""
+    """Returns a reason if the op may allocate unseen tensors but cannot be probed, or else None."""
     if node.kind == "EagerPyFunc":
         return "a tf.py_function can allocate tensors, unlike a tf.numpy_function"
     if node.ordered and _is_custom(node.kind) and not is_safe_to_probe(node.kind):
@@ -54,7 +54,7 @@ def why_unmeasured(node: Node) -> str | None:
 
 
 def refuse_if_seeded(node: Node, *, is_new_shape: bool) -> None:
-    """A seeded kernel starts its sequence again in each function that holds it."""
+    """Raises for a seeded stateful op, whose sequence would restart in each new plan's function."""
     if not (_takes_seed(node.kind) and private.op_def(node.kind).is_stateful):
         return
     if any(node.definition.attr[key].i for key in ("seed", "seed2") if key in node.definition.attr):
@@ -88,7 +88,7 @@ def _call_on_copies(callback: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def isolate_callback(node: Node) -> None:
-    """A callback's arrays are its inputs' own buffers, which it could change or keep alive."""
+    """Runs a NumPy callback on copies, or it could change its input tensors or keep them alive."""
     if node.kind in _NUMPY_CALLBACKS:
         private.wrap_callback(node.definition, _call_on_copies)
 

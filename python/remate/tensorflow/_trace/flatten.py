@@ -28,11 +28,11 @@ _LOWERING = "_lower_using_switch_merge"  # without it, oneDNN would not see a bo
 _LONGEST_ORDERED_SUM = 9  # beyond this AddN adds in groups, not from left to right
 
 Hint = Callable[[Node], list[Value] | None]
-"""The outputs of an op that could not be sized, if they are known from elsewhere."""
+"""Looks up the outputs of an op that the `Sizer` could not size. Returns None if unknown."""
 
 
 def _may_share_rows(part: Value, whole: Value) -> bool:
-    """TensorFlow returns a slice of whole rows as a window that keeps all of its parent alive."""
+    """Whether a slice may be whole rows, which TensorFlow returns as a view of its parent."""
     row = [size for size in whole.shape[1:] if size != 1]
     sizes = [size for size in part.shape if size != 1]
     return not part.exact or sizes[len(sizes) - len(row) :] == row
@@ -86,7 +86,7 @@ class Flattener:
     def add_op(
         self, op: Any, inputs: list[Value], after: list[Node], caller: Node | None = None
     ) -> list[Value]:
-        """Append what the op comes to, which may be nothing, and return its outputs."""
+        """Appends the op's nodes, which may be none, and returns its outputs."""
         name = f"{caller.name}/{op.name}" if caller else op.name
         if op.type == "Const":
             elements = tf.make_ndarray(op.get_attr("value"))
@@ -100,7 +100,7 @@ class Flattener:
         for key, attribute in op.node_def.attr.items():
             if key in (_LOWERING, XLA) or not key.startswith(
                 "_"
-            ):  # the rest are about the old graph
+            ):  # other private attributes describe the old graph
                 definition.attr[key].CopyFrom(attribute)
         node = Node(definition, inputs, [], after)
 
@@ -120,7 +120,7 @@ class Flattener:
         if op.type == "AddN" and self._split_sums and self._is_ordered_sum(node):
             return [self._add_pairwise(node)]
         values = node.outputs
-        # Only some outputs are constants. Their readers get those, and the op's own go unread.
+        # Readers of a constant output use the constant, so the op's own output counts as empty.
         node.outputs = [each if each.tensor is None else Value(each.dtype, (0,)) for each in values]
         self.nodes.append(node)
         return values
@@ -132,7 +132,7 @@ class Flattener:
         return self.add_graph(body, node.inputs[first_argument:], node, node.after)
 
     def _add_compiled(self, node: Node, op: Any) -> list[Value]:
-        """XLA has its own rounding and its own buffers, so the call stays one op to measure."""
+        """Adds an XLA call as one op to probe, because XLA has its own rounding and buffers."""
         inner = Flattener(self._sizer, split_sums=False)
         results = inner._inline(node, op, op.get_attr("f").name, first_argument=0)
         if any(each.writes or each.ordered for each in inner.nodes):
@@ -141,7 +141,7 @@ class Flattener:
                 "it is compiled and changes a state, so it cannot run once more to be measured; "
                 "remove jit_compile=True",
             )
-        # Another process can have another function of this name, and the probes are cached.
+        # Probes are cached across processes, where function names can clash, so hash the body.
         ops = FlatStep([], [], inner.nodes, []).all_nodes()
         outline = [(each.signature(), [value.shape for value in each.outputs]) for each in ops]
         node.definition.attr["_body"].s = hashlib.sha256(repr(outline).encode()).digest()
@@ -214,8 +214,9 @@ class Flattener:
         return is_plain_float and 2 < len(node.inputs) <= _LONGEST_ORDERED_SUM
 
     def _add_pairwise(self, node: Node) -> Value:
-        """AddN starts with whichever input it can overwrite, so a plan would change its rounding.
+        """Replaces an AddN with a chain of additions, and returns the sum.
 
+        AddN starts with whichever input it can overwrite, so a plan would change its rounding.
         Single additions keep their order, and need not hold all terms at once.
         """
         total, like = node.inputs[0], node.outputs[0]

@@ -17,7 +17,7 @@ _serial = itertools.count()
 
 
 def make_definition(kind: str, name: str, **types: Any) -> Any:
-    """A NodeDef whose given attributes are types, and whose others have their defaults."""
+    """Returns a NodeDef with the given type attributes, and defaults for all the others."""
     definition = tf.compat.v1.NodeDef(op=kind, name=name)
     for attribute in private.op_def(kind).attr:
         if attribute.name in types:
@@ -35,7 +35,7 @@ def replace_definition(original: Any, kind: str, **types: Any) -> Any:
 
 
 def copy_op(op: Any, inputs: list[Any]) -> Any:
-    """The same op on these inputs, in the default graph."""
+    """Adds a copy of the op to the default graph, reading `inputs`."""
     graph = tf.compat.v1.get_default_graph()
     attributes = {key: value for key, value in op.node_def.attr.items() if key != "_class"}
     dtypes = [tensor.dtype for tensor in op.outputs]
@@ -60,13 +60,13 @@ def _output_names(node: Any) -> list[str]:
 
 
 class Function:
-    """Registered with the runtime for as long as this object lives."""
+    """A written function, which stays registered with the runtime while this object lives."""
 
     def __init__(
         self, definition: Any, callees: Sequence["Function"], step_names: list[str]
     ) -> None:
         self.step_names = step_names
-        """What the profiler calls each step of the plan."""
+        """The node name of each step of the plan, as the profiler reports it."""
         self.name = definition.signature.name
         self._dtypes = [tf.as_dtype(output.type) for output in definition.signature.output_arg]
         self._callees = callees
@@ -78,7 +78,7 @@ class Function:
         return private.call_function(self.name, len(self._dtypes), arguments, self._options)
 
     def add_call(self, arguments: Sequence[Any]) -> list[Any]:
-        """Call it from the graph that is being traced, which then keeps it registered."""
+        """Adds a call to the graph being traced, which then keeps this function registered."""
         if not tf.compat.v1.executing_eagerly_outside_functions():
             # A session has neither the eager runtime's functions nor its tensors.
             private.add_to_library(self.name)
@@ -90,11 +90,13 @@ class Function:
 
 
 class FunctionWriter:
+    """Builds a function as a chain of windows: groups of ops that may run side by side."""
+
     def __init__(self, *, is_body: bool = False) -> None:
         self._definition = private.FunctionDef()
         self._definition.signature.name = f"{NAME_PREFIX}{next(_serial)}"
         self._definition.signature.is_stateful = True
-        # A caller that inlined it, or made its arguments constants, would optimise it after all.
+        # Grappler would optimise this function after all if a caller inlined or specialised it.
         self._definition.attr["_noinline"].b = not is_body
         self._definition.attr["_nospecialize"].b = True
         self.callees: list[Function] = []
@@ -110,7 +112,7 @@ class FunctionWriter:
         return name
 
     def begin_chain(self) -> None:
-        """The ops that follow belong to another device, and run beside those so far."""
+        """Starts another device's chain of ops, which runs in parallel with earlier chains."""
         self.begin_window(is_shared=False)
         if self._previous is not None:
             name = f"remate_done_{len(self._definition.control_ret)}"
@@ -119,9 +121,9 @@ class FunctionWriter:
         self._previous = None
 
     def begin_window(self, *, is_shared: bool) -> None:
-        """The ops that follow wait for all so far. In a shared window they run side by side."""
+        """Starts a window after all ops of the chain. With `is_shared` its ops run side by side."""
         finished, self._window = self._window, None
-        # oneDNN would fuse ops that have no control edge, so even the first window has a gate.
+        # A NoOp gates even the first window, as oneDNN would fuse ops that have no control edge.
         if finished or (is_shared and self._previous is None):
             gate = make_definition("NoOp", "remate_gate")
             gate.device = self._definition.node_def[-1].device if finished else ""
@@ -142,7 +144,7 @@ class FunctionWriter:
         name: str | None = None,
         after: Sequence[str] = (),
     ) -> list[str]:
-        """Append an op and return the names of its outputs. `after` are ops of its window."""
+        """Appends an op and returns its output names. It waits for the ops named in `after`."""
         node = self._definition.node_def.add()
         node.CopyFrom(definition)
         node.name = name or definition.name
@@ -193,8 +195,11 @@ class LoneOps:
         self._functions: dict[tuple[Any, ...], Function] = {}
 
     def run(self, node: Node, arguments: Sequence[Any], dying: int | None = None) -> list[Any]:
-        """`dying` is an input to make inside, where nothing else holds it; pass its shape."""
-        # A kernel that has been quick is no longer profiled, so large inputs get their own.
+        """Runs the op. For the input at position `dying`, pass a shape in place of a tensor.
+
+        That input is made inside the function, so nothing else holds it and the op may reuse it.
+        """
+        # The profiler skips a kernel that has been quick, so large inputs get a separate function.
         is_large = sum(value.bytes for value in (*node.inputs, *node.outputs)) > 2**16
         key = (node.signature(), dying, is_large)
         if key not in self._functions:

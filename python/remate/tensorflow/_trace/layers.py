@@ -20,7 +20,7 @@ def _known_scopes(scopes: Sequence[str], layers: Collection[str]) -> list[str]:
 
 
 def label_layers(nodes: Sequence[Node], phases: Sequence[Phase], layers: Collection[str]) -> None:
-    """`layers` are the names of the model and of all layers in it. What follows it is the loss."""
+    """Sets each node's layer. `layers` names the model and its layers; later ops are the loss."""
     previous = ""
     for node, phase in zip(nodes, phases, strict=True):
         scopes = _OUTER_SCOPES.sub("", node.name).split("/")[:-1]

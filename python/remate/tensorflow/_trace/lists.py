@@ -1,4 +1,4 @@
-"""Follows what TensorLists and Optionals hold. Loops and branches keep their activations there."""
+"""Sizes TensorLists and Optionals, in which loops and branches keep their activations."""
 
 import functools
 import itertools
@@ -15,12 +15,12 @@ _Known = Callable[[Any, Any, bool], Value]
 
 
 def like(value: Value) -> Value:
-    """A new value of the same size, of which nothing else is known."""
+    """Returns a new value of the same size, without the original's content or storage."""
     return Value(value.dtype, value.shape, value.exact, holding=value.holding)
 
 
 def outline(value: Value) -> tuple[Any, ...]:
-    """Equal for values that are sized alike."""
+    """Returns a key that is equal for values with the same sizes and known content."""
     held = value.holding
     inside = held and (held.length, held.exact, *map(outline, held.entry + held.by_branch))
     return value.shape, value.exact, id(value.content), inside
@@ -42,7 +42,7 @@ def either(node: Node, first: Value, second: Value) -> Value:
 
 
 def one_of_branches(results: Sequence[Value]) -> Value:
-    """An Optional that each branch fills in its own way."""
+    """Returns an Optional as large as the largest of the branches' `results`."""
     held = [standing_alone(value.holding) for value in results if value.holding]
     borrowed = frozenset().union(*(each.borrowed for each in held))
     most = max(each.bytes for each in held)
@@ -79,7 +79,7 @@ def capped(holding: Holding) -> Holding:
 
 
 def standing_alone(holding: Holding) -> Holding:
-    """The same list, charged for everything in it."""
+    """Returns the list without an origin, so that all its entries count as its own bytes."""
     return replace(holding, bytes=holding.full_bytes, origin=None) if holding.origin else holding
 
 
@@ -92,7 +92,7 @@ def _store(node: Node, holding: Holding, values: Sequence[Value], *, longer: int
             borrowed.add(value.storage)
         elif value.storage.tensor is None:
             added += value.bytes
-        # An entry that is set may sit beside entries that are not, and those read as zeros.
+        # Only pushed entries keep their content: a list filled by index may also read as zeros.
         entry.append(value if longer and value.content is not None else like(value))
     stored = replace(
         holding,
@@ -106,14 +106,14 @@ def _store(node: Node, holding: Holding, values: Sequence[Value], *, longer: int
 
 
 def _declared(dtype: Any, shape: Value) -> tuple[Value, ...]:
-    """The entry that an `element_shape` input describes, if it is complete."""
+    """Returns the entry that an `element_shape` input describes, or () if the shape is partial."""
     if shape.content is None or len(shape.shape) != 1 or any(shape.content.numpy() < 0):
         return ()
     return (Value(dtype, tuple(shape.content.numpy().tolist()), shape.exact),)
 
 
 def _entry(node: Node, holding: Holding, traced: Any, *, stacked: bool = False) -> Value:
-    """What reading the list gives. An entry that was never set is made as zeros."""
+    """Returns the value that reading the list gives. An unset entry takes its declared shape."""
     shape = traced.shape[1:] if stacked else traced.shape
     entry = holding.entry or _declared(traced.dtype, node.inputs[-1])
     if not entry and not shape.is_fully_defined():
@@ -130,7 +130,7 @@ def _variant(holding: Holding) -> Value:
 
 
 def _computed(holding: Holding) -> Holding:
-    """The same sizes, with elements that are no longer known."""
+    """Returns the list with the same sizes, but with its entries' contents unknown."""
     branches = [_variant(_computed(each.holding)) for each in holding.by_branch if each.holding]
     return replace(holding, entry=tuple(map(like, holding.entry)), by_branch=tuple(branches))
 
@@ -151,7 +151,7 @@ def _unwrap(node: Node, holding: Holding, traced: list[Any]) -> list[Value] | No
 
 
 def _make(node: Node) -> Holding | None:
-    """The list that an op without a list input makes."""
+    """Returns the list that the op creates, or None if it is not an op that creates one."""
     inputs = node.inputs
     match node.kind:
         case "EmptyTensorList":
@@ -173,7 +173,7 @@ def _make(node: Node) -> Holding | None:
 
 
 def _change(node: Node, holding: Holding) -> Holding | None:
-    """The list that an op makes of its first input."""
+    """Returns the op's input list after the op has changed it, or None for any other op."""
     match node.kind:
         case "TensorListPushBack":
             return _store(node, holding, node.inputs[1:], longer=1)

@@ -14,7 +14,8 @@ import tensorflow as tf
 from remate._errors import UnsupportedError
 from remate._probing import Probe
 
-# Handles: the text of a long string is outside the allocator, and a list's tensors count apart.
+# These sizes cover only the handle. Long strings are outside the allocator, and a list's tensors
+# are counted by its `Holding`.
 _OBJECT_BYTES = {tf.string: 24, tf.variant: 64, tf.resource: 0}
 XLA = "_XlaMustCompile"
 
@@ -31,24 +32,24 @@ def is_compiled(definition: Any) -> bool:
 
 @dataclass(frozen=True)
 class Holding:
-    """The tensors in a TensorList, or in an Optional, which is a list of at most one entry."""
+    """The contents of a TensorList, or of an Optional, which is a list of at most one entry."""
 
     entry: tuple[Value, ...] = ()
-    """The largest that an entry's tensors can be."""
+    """The tensors of one entry, each at its largest."""
     length: int = 0
     exact: bool = True
-    """False: `length` is an upper bound."""
+    """If False, `length` is an upper bound."""
     bytes: int = 0
-    """Of the entries that are neither borrowed nor its origin's."""
+    """The size of the entries, except those that are borrowed or belong to `origin`."""
     borrowed: frozenset[Value] = frozenset()
-    """Variables whose buffer it refers to. That costs one copy, if the variable is written."""
+    """Variables whose buffers the list refers to. Writing such a variable costs one copy."""
     origin: Value | None = None
-    """The parameter of the enclosing body that it was made from, whose entries count outside."""
+    """The enclosing body's parameter that this list was made from. Its entries count outside."""
     pushed: int = 0
-    """How much longer than its origin it can be."""
+    """The most entries that the list has gained since `origin`."""
     is_optional: bool = False
     by_branch: tuple[Value, ...] = ()
-    """For a conditional's Optional, what each branch put there. These need not be alike."""
+    """What each branch stored, if this is a conditional's Optional. The branches may differ."""
 
     @property
     def full_bytes(self) -> int:
@@ -58,21 +59,23 @@ class Holding:
 
 @dataclass(eq=False)
 class Value:
+    """A tensor of the step, with all that is known about it before the step runs."""
+
     dtype: Any
     shape: tuple[int, ...]
     exact: bool = True
-    """False: its size depends on data, and `shape` and `content` are upper bounds."""
+    """If False, the size depends on data, and `shape` and `content` are upper bounds."""
     content: Any = None
-    """Its elements as an eager tensor, where they are known before the step runs."""
+    """The elements as an eager tensor, if they are known before the step runs."""
     tensor: Any = None
-    """What to pass for it, if it is resident and not part of the batch."""
+    """The tensor to pass as an argument, if the value is resident and not part of the batch."""
     variable: Any = None
-    """The `TensorSpec` of the variable that it is a handle of."""
+    """The variable's `TensorSpec`, if the value is a variable's handle."""
     view_of: Value | None = None
     holding: Holding | None = None
     name: str = ""
     ceiling: Any = None
-    """For a few numbers that come from a random draw, the most that each can be."""
+    """An upper bound on each element, if the value is small and comes from a uniform draw."""
 
     @property
     def bytes(self) -> int:
@@ -86,7 +89,7 @@ class Value:
 
     @property
     def full_bytes(self) -> int:
-        """Its size if it shared nothing."""
+        """The value's size if it shared no list entries with other values."""
         inside = self.holding.full_bytes if self.holding else 0
         return size_in_bytes(self.dtype, self.shape) + inside
 
@@ -104,15 +107,15 @@ class Node:
     after: list[Node] = field(default_factory=list)
     writes: list[Value] = field(default_factory=list)
     ordered: bool = False
-    """It has an effect besides its writes, so it runs once and in order."""
+    """Whether the op has an effect besides its writes, and so must run once and in order."""
     copies: bool = False
-    """Its outputs are copied, because the kernel may return part or all of another buffer."""
+    """Whether to copy the outputs, because the kernel may return part or all of another buffer."""
     bodies: list[FlatStep] = field(default_factory=list)
     """A conditional's branches, or a loop's condition and body."""
     trips: int = 1
     layer: str = ""
     is_observed: bool = False
-    """Its sizes come from a prelude. Made-up inputs would not give them, so it is not probed."""
+    """Whether a `Prelude` sized the op. It is then not probed: dummy inputs give other sizes."""
     probe: Probe = field(default_factory=Probe)
 
     @property
@@ -132,14 +135,14 @@ class Node:
         return is_compiled(self.definition)
 
     def signature(self) -> tuple[Any, ...]:
-        """Equal for nodes that call the same kernel, whatever their inputs."""
+        """A key that is equal for nodes that call the same kernel, whatever their inputs."""
         attributes = self.definition.attr
         settings = [(key, attributes[key].SerializeToString()) for key in sorted(attributes)]
         return (self.kind, parse_device(self.definition.device)[0], self.copies, *settings)
 
 
 def in_order(ops: Iterable[Any]) -> list[Any]:
-    """The ops in their own order, each preceded by any later one that it needs."""
+    """Sorts the ops topologically, keeping their given order where possible."""
     waiting = dict.fromkeys(ops)
     ordered = []
     stack = [(op, False) for op in reversed(waiting)]
@@ -160,7 +163,7 @@ def unsupported(node: Node, reason: str) -> UnsupportedError:
 
 @functools.cache
 def parse_device(name: str) -> tuple[str | None, int]:
-    """The type and index. An op that is not placed has no type."""
+    """Returns a device's type and index. The type is None if the name gives none."""
     spec = tf.DeviceSpec.from_string(name)
     return spec.device_type, spec.device_index or 0
 
@@ -196,7 +199,7 @@ class FlatStep:
     nodes: list[Node]
     results: list[Value]
     kept: list[Value] = field(default_factory=list)
-    """Not returned, but held by something else from their making to the end."""
+    """Values that are not returned, but that something else holds until the step ends."""
 
     def with_bodies(self) -> Iterator[FlatStep]:
         """This step, and every branch and loop body inside it."""
@@ -206,7 +209,7 @@ class FlatStep:
                 yield from body.with_bodies()
 
     def needed_nodes(self) -> list[Node]:
-        """`all_nodes`, less this step's dead ops, such as the gradient of the batch."""
+        """Returns `all_nodes` without this step's dead ops, such as the gradient of the batch."""
         wanted: set[Value | Node] = {*self.results, *self.kept}
         dead = set()
         for node in reversed(self.nodes):

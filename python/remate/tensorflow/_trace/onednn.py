@@ -1,8 +1,8 @@
-"""Makes the changes that oneDNN makes to the plain step, even with Grappler off.
+"""Applies the rewrites that oneDNN makes to the plain step, even with Grappler off.
 
-It fuses a convolution with its bias, which changes the rounding, and a planned function's chain of
-control edges would prevent that. It also hands a max pool's choices to its gradient, in a tensor
-that a plan has to count.
+oneDNN fuses a convolution with its bias, which changes the rounding, and a planned function's
+control edges would prevent that. It also passes a max pool's choices (the positions of the maxima)
+to the pool's gradient, in a tensor that a plan has to count.
 """
 
 import math
@@ -40,7 +40,7 @@ def _is_active() -> bool:
 
 
 def pool_choices(pool: Node) -> Value | None:
-    """The tensor in which oneDNN notes where each maximum was, if it runs this op."""
+    """Returns the tensor in which oneDNN records a max pool's choices, or None if it makes none."""
     if pool.kind not in ("MaxPool", "MaxPool3D") or not _is_active():
         return None
     attributes, output = pool.definition.attr, pool.outputs[0]
@@ -53,7 +53,10 @@ def pool_choices(pool: Node) -> Value | None:
 
 
 def link_pools(step: FlatStep) -> None:
-    """Narrow floats are linked only on some CPUs, so their choices just count throughout."""
+    """Makes each max pool's choices an output of the pool and an input of its gradient.
+
+    oneDNN links 16-bit pools only on some CPUs, so their choices count as resident instead.
+    """
     for each in step.with_bodies():
         makers = {node.outputs[0]: node for node in each.nodes if node.outputs}
         for node in each.nodes:
@@ -71,7 +74,7 @@ def link_pools(step: FlatStep) -> None:
 
 
 def fuse_biases(step: FlatStep) -> dict[Node, Node]:
-    """Returns each node that is gone, with the one that took over its work."""
+    """Fuses convolutions with biases, and maps each removed node to the node that absorbed it."""
     absorbed: dict[Node, Node] = {}
     if _is_active():
         for each in step.with_bodies():
@@ -106,10 +109,10 @@ def _fuse_forward(step: FlatStep) -> dict[Node, Node]:
 
 
 def _pairs(step: FlatStep) -> list[tuple[Node, Node]]:
-    """Layers whose outputs are added have the same gradient, unless a shape is open.
+    """Pairs filter gradients with the bias gradients that read the same tensor, as oneDNN does.
 
-    TensorFlow then pairs their filters with their biases in the order of the graph, whichever layer
-    each belongs to, and whether or not its gradient is used.
+    Layers whose outputs are added share that tensor, unless a shape is open. They are then paired
+    in graph order, whichever layer each op belongs to, and whether or not its result is used.
     """
     groups: dict[Value, tuple[list[Node], list[Node]]] = defaultdict(lambda: ([], []))
     for node in step.nodes:

@@ -28,15 +28,15 @@ _SEGMENT_IDS = {
 
 @dataclass
 class Observed:
-    """What a prelude says about the ops of a traced graph."""
+    """The sizes that a `Prelude` found, by op of the traced graph."""
 
     outputs: dict[Any, list[Value]] = field(default_factory=dict)
     leading_sizes: dict[Any, tuple[int, ...]] = field(default_factory=dict)
-    """For ops on other tensors too, whose output the batch's rows give its first dimensions."""
+    """The first output dimensions of segment and ragged ops that the prelude cannot run itself."""
 
 
 def _free_ops(graph: Any, batch: Sequence[Any]) -> list[Any]:
-    """The ops that can run again, ahead of the step, with the same result."""
+    """Returns the free ops: those that can also run ahead of the step, with the same result."""
     ops = in_order(graph.get_operations())
     tables_change = any(
         op.type.startswith(("LookupTableInsert", "LookupTableRemove")) for op in ops
@@ -83,6 +83,8 @@ def _leading_sizes(op: Any, rows: list[Any]) -> list[Any]:
 
 
 class Prelude:
+    """The ops that need only the batch, run ahead of each step to read data-dependent sizes."""
+
     def __init__(self, concrete: Any, is_part: Sequence[bool]) -> None:
         """`is_part` says which of the batch's tensors belong to a sparse or ragged one."""
         graph = concrete.graph
@@ -93,7 +95,7 @@ class Prelude:
             is_open = not all(each.shape.is_fully_defined() for each in op.outputs)
             if is_open or any(each.op in varying for each in op.inputs):
                 varying.add(op)
-        # What a call or a block holds inside does not show in its outputs, so it is sized as usual.
+        # A call's or block's outputs do not show the sizes inside it, so it is sized as usual.
         self._ops = [op for op in free if op in varying and not _has_body(op)]
         outputs = [tensor for op in self._ops for tensor in op.outputs]
         self._open = [each for each in outputs if not each.shape.is_fully_defined()]
@@ -110,7 +112,7 @@ class Prelude:
 
     @staticmethod
     def _may_be_a_size(tensor: Any, free: dict[Any, None]) -> bool:
-        """Whether it is a few integers that the rest of the step reads."""
+        """Whether the tensor is a few integers that an op outside the prelude reads."""
         shape = tensor.shape
         is_short = shape.is_fully_defined() and shape.rank <= 1
         is_short = is_short and shape.num_elements() <= _LONGEST_SHAPE
@@ -152,7 +154,7 @@ class Prelude:
         return tuple(tuple(each.numpy().tolist()) for each in found)
 
     def describe(self, found: Extent, constants: Constants) -> Observed:
-        """`found` is what `run` returned, or a bound on that."""
+        """Turns `found`, a result of `run` or a bound on one, into sizes for each op."""
         entries = iter(found)
         values = {each.ref(): Value(each.dtype, next(entries), False) for each in self._open}
         for each in self._sizes:

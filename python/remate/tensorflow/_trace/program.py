@@ -13,7 +13,7 @@ from remate.tensorflow._trace.nodes import FlatStep, Node, Value
 from remate.tensorflow._trace.sizes import SHAPE_READERS
 
 _GRADIENT_SCOPES = ("gradient_tape/", "gradients/")
-_MADE_EARLY = {"EmptyTensorList", *SHAPE_READERS}  # for a gradient, but in the forward pass
+_MADE_EARLY = {"EmptyTensorList", *SHAPE_READERS}  # gradient ops that run in the forward pass
 
 
 def _phases(nodes: Sequence[Node]) -> list[_core.Phase]:
@@ -36,7 +36,7 @@ def _layer(name: str) -> str:
 
 
 class _Bodies:
-    """Those of a loop or conditional. They run in their plain order, so their peak is known."""
+    """The bodies of a loop or conditional, planned without repeats so that their peak is known."""
 
     def __init__(self, node: Node) -> None:
         self._bodies = [CapturedStep(body, node.name) for body in node.bodies]
@@ -47,12 +47,12 @@ class _Bodies:
     def probe(self, node: Node) -> Probe:
         costs = [plan.cost for plan in self._plans]
         peak = max(plan.peak_bytes - plan.resident_bytes for plan in self._plans)
-        if self._is_loop:  # its outputs stand for the previous trip
+        if self._is_loop:  # the loop's outputs account for the previous trip's state
             return Probe(node.trips * sum(costs), peak)
         return Probe(max(costs), max(0, peak - sum(value.bytes for value in node.outputs)))
 
     def write(self, node: Node) -> list[Function]:
-        """Point the node at its new bodies, and return those."""
+        """Writes the bodies as functions, points the node at them and returns them."""
         if not self._functions:
             self._functions = list(map(CapturedStep.write_body, self._bodies, self._plans))
         definition = node.definition
@@ -87,7 +87,7 @@ class Records:
             record = _core.ValueRecord(value.shape, 0 if value.view_of else value.bytes)
             self.ids[value] = self.builder.add_resident(value.name, record)
         self.bodies: dict[FlatStep, _Bodies] = {}
-        """By the first of them. The segments of a loop share theirs."""
+        """The key is a node's first body, so the segments of one loop share an entry."""
         self._numbers: dict[Node, int] = {}
 
     def add(self, node: Node, phase: _core.Phase) -> None:
@@ -125,7 +125,7 @@ class Records:
 
 
 def runs_of(program: _core.Program) -> list[_core.Instruction]:
-    """An edge's tensor is freed after its last reader has run, so only the runs are written."""
+    """Returns the RUN instructions. TensorFlow itself frees a tensor after its last reader."""
     return [each for each in program.instructions if each.kind == _core.InstructionKind.RUN]
 
 
@@ -152,7 +152,7 @@ class _Accesses:
 
 
 class CapturedStep:
-    """The part of a step that runs on one device, or a body."""
+    """The core's graph for one device's part of a step, or for the body of a loop or branch."""
 
     def __init__(self, step: FlatStep, name: str) -> None:
         self._step = step

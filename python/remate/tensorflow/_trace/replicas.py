@@ -14,7 +14,7 @@ from remate.tensorflow._trace.nodes import Constants, FlatStep, Node, Value, par
 
 
 def _index(device: str) -> int | None:
-    """Which of the devices that train this is. An op on the host beside a GPU has none."""
+    """Returns the device's index among those that train, or None, as for the host beside a GPU."""
     device_type, index = parse_device(device)
     return index if device_type == devices.training_type() else None
 
@@ -62,7 +62,10 @@ class _Splitter:
     def _transfer(
         self, value: Value, source: int, target: int, after: list[Node]
     ) -> tuple[Value, Node]:
-        """The two sides run at their own pace, so both count the tensor for as long as they can."""
+        """Sends a value to another part, and returns the received value and the op that awaits it.
+
+        Parts run at their own pace, so the sender counts it to the end and the receiver throughout.
+        """
         name = f"remate_send_{len(self.sent)}"
         leaving = Value(value.dtype, value.shape, value.exact, holding=value.holding)
         arrived = replace(leaving, name="from another replica")
@@ -80,7 +83,7 @@ class _Splitter:
 
 
 def split(step: FlatStep, constants: Constants) -> tuple[list[FlatStep], dict[Value, str]]:
-    """One part for each device, and the names of the outputs that stand for what a part receives.
+    """Returns one part for each device, and the sender's output name for each received value.
 
     Each part holds the constants, its own variables and the other residents that it reads.
     """

@@ -13,9 +13,10 @@ from remate.tensorflow._trace.subgraph import Subgraph
 
 
 def _gate(convolution: Any, bias: Any) -> Any:
-    """An op to wait in place of a pair, which oneDNN fuses only if neither has a control edge.
+    """Adds an Identity before a convolution and its bias, to take their control edge.
 
-    Two gradients read it alone, so that neither can be fused with another layer's.
+    oneDNN fuses the pair only if neither op has such an edge. A pair of gradients are the
+    Identity's only readers, so that neither can be fused with another layer's.
     """
     position = len(convolution.inputs) - 1
     with convolution.graph.device(convolution.device or None):
@@ -30,7 +31,7 @@ class _Rewirer:
     def __init__(self, subgraph: Subgraph) -> None:
         self._subgraph = subgraph
         self._nodes = list(subgraph.ops)
-        self._tensors: dict[int, Any] = {}  # by slot, except the residents, which never change
+        self._tensors: dict[int, Any] = {}  # by slot; residents never change and are left out
         self.last: Any = None
 
     def tensor(self, slot: int, original: Any) -> Any:
@@ -60,7 +61,7 @@ class _Rewirer:
     def _place(
         self, node: Node, op: Any, before: list[Any], current: dict[Value, Any], is_repeat: bool
     ) -> Any:
-        """The op itself or a copy, reading the current tensors. Its outputs join those."""
+        """Makes the op, or a copy, read the tensors in `current`, and adds its outputs there."""
         values = self._subgraph.values
         inputs = [current.get(values[tensor.ref()], tensor) for tensor in before]
         changed = [at for at, tensor in enumerate(inputs) if tensor is not before[at]]
@@ -77,7 +78,7 @@ class _Rewirer:
 
 
 def follow(subgraph: Subgraph, plan: _core.Plan, results: list[Any]) -> list[Any]:
-    """Returns tensors that stand for the subgraph's results."""
+    """Rewires the graph to follow the plan, and returns the tensors that replace `results`."""
     program = subgraph.capture.lower(plan)
     originals = {op: list(op.inputs) for ops in subgraph.ops.values() for op in ops}
     rewirer = _Rewirer(subgraph)

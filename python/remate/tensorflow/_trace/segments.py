@@ -37,7 +37,7 @@ def _readers(nodes: Sequence[Node]) -> dict[Value, list[Node]]:
 
 
 def _only_changed_by(loop: Node, kind: str) -> dict[int, Node]:
-    """By position, the lists on which each trip runs one op of this kind and nothing else."""
+    """Finds the lists that each trip uses in just one op, of this kind. Maps position to op."""
     condition, body = loop.bodies
     readers = _readers([*condition.nodes, *body.nodes])
     found = {}
@@ -56,7 +56,7 @@ def _counters(loop: Node) -> dict[int, Counter]:
 
 
 def _counts_trips(node: Node) -> bool:
-    """Whether it is a loop without effects whose first variable is the number of trips so far."""
+    """Whether the node is a loop without effects whose first variable counts its trips."""
     if node.kind not in LOOPS or node.ordered or node.writes:
         return False
     is_boolean = node.bodies[0].results[0].dtype == tf.bool
@@ -75,7 +75,7 @@ def _runs_as_often(gradient: Node, loop: Node) -> bool:
 
 
 def _limited(loop: Node, *, keeps_condition: bool) -> list[FlatStep]:
-    """Bodies with one more argument, the count of trips at which to stop."""
+    """Returns the loop's condition and body with an extra argument: the trip at which to stop."""
     condition, body = loop.bodies
     counter = condition.batch[0]
     limit, is_early = Value(counter.dtype, ()), Value(tf.bool, ())
@@ -93,7 +93,7 @@ def _limited(loop: Node, *, keeps_condition: bool) -> list[FlatStep]:
 
 
 def _share(whole: Value, trips: int, all_trips: int, *, is_stack: bool) -> Value:
-    """What these trips add to a list that starts empty."""
+    """Returns the part of a list that `trips` of the loop's `all_trips` trips add to it."""
     if (held := whole.holding) is None:
         return lists.like(whole)
     part = replace(held, bytes=math.ceil(held.bytes * trips / all_trips))
@@ -101,7 +101,7 @@ def _share(whole: Value, trips: int, all_trips: int, *, is_stack: bool) -> Value
 
 
 def _handed_on(start: Value, end: Value) -> Value:
-    """A loop variable between two segments. A list may still hold what it began with."""
+    """Sizes a loop variable between two segments. A list may still hold its initial entries."""
     value = lists.like(end)
     if start.holding and end.holding:
         size = start.holding.bytes + end.holding.bytes
@@ -112,7 +112,7 @@ def _handed_on(start: Value, end: Value) -> Value:
 
 class _Cutter:
     def __init__(self, loop: Node, gradient: Node, stacks: dict[int, int | None]) -> None:
-        """`stacks` has each one's position in the loop, and in the gradient if that reads it."""
+        """`stacks` maps a stack's position in the loop to that in the gradient; None if unread."""
         self._loop, self._gradient, self._stacks = loop, gradient, stacks
         self._trips = math.ceil(loop.trips / min(_MOST_SEGMENTS, math.isqrt(loop.trips)))
         self._count = math.ceil(loop.trips / self._trips)
@@ -120,7 +120,7 @@ class _Cutter:
     def _segment(
         self, whole: Node, bodies: list[FlatStep], number: int, given: dict[int, Value]
     ) -> Node:
-        """`given` replaces some inputs by position, and has the limit last."""
+        """Makes one segment. `given` replaces inputs by position, and `given[-1]` is the limit."""
         definition = copy.deepcopy(whole.definition)
         definition.name += f"_segment_{number}"
         inputs = [given.get(at, value) for at, value in enumerate(whole.inputs)] + [given[-1]]
@@ -133,7 +133,7 @@ class _Cutter:
         )
 
     def forward(self, constants: Constants, written: list[int]) -> list[Node]:
-        """The segments, and then the ops that join the lists in `written`."""
+        """Returns the loop's segments, followed by the ops that join the lists in `written`."""
         loop = self._loop
         bodies = _limited(loop, keeps_condition=True)
         carried = [at for at in _varying(loop) if at not in self._stacks and at not in written]
@@ -153,7 +153,7 @@ class _Cutter:
         return segments + [self._join(segments, at) for at in written]
 
     def _join(self, segments: list[Node], at: int) -> Node:
-        """Each entry is set in one list at most, and a sum of lists then takes it as it is."""
+        """Merges the segments' lists by AddN, which is exact as at most one sets each entry."""
         definition = replace_definition(self._loop.definition, "AddN", T=tf.variant)
         definition.name += f"_joined_{at}"
         definition.attr["N"].i = len(segments)
@@ -161,7 +161,7 @@ class _Cutter:
         return Node(definition, parts, [self._loop.outputs[at]], layer=self._loop.layer)
 
     def backward(self, forward: list[Node]) -> list[Node]:
-        """Each counts from where its forward segment began to where that ended."""
+        """Returns the gradient's segments. Each runs as many trips as its forward segment did."""
         gradient = self._gradient
         bodies = _limited(gradient, keeps_condition=False)
         segments: list[Node] = []
@@ -180,7 +180,7 @@ class _Cutter:
 
 
 def _varying(loop: Node) -> list[int]:
-    """The positions of the variables that a trip changes. They come first."""
+    """Returns the positions of the loop variables that a trip changes, which come first."""
     body = loop.bodies[1]
     fixed = [
         result is parameter for parameter, result in zip(body.batch, body.results, strict=False)
@@ -189,7 +189,7 @@ def _varying(loop: Node) -> list[int]:
 
 
 def _find_gradient(step: FlatStep, loop: Node) -> tuple[Node, dict[int, int | None]] | None:
-    """The loop that pops this one's stacks, and where it takes each."""
+    """Finds the loop that pops this loop's stacks, and each stack's position among its inputs."""
     readers = _readers(step.nodes)
     returned = {value.storage for value in (*step.results, *step.kept)}
     pushed = [
@@ -216,7 +216,7 @@ def _find_gradient(step: FlatStep, loop: Node) -> tuple[Node, dict[int, int | No
 
 
 def _written_once(step: FlatStep, loop: Node) -> list[int]:
-    """The lists that start unset and get another entry on each trip, as an RNN's outputs do."""
+    """Finds the lists that start unset and get one entry on each trip, as an RNN's outputs do."""
     unset = {node.outputs[0] for node in step.nodes if node.kind == "TensorListReserve"}
     counters = {loop.bodies[1].batch[at] for at in _counters(loop)}
     return [

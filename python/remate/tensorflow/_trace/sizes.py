@@ -19,7 +19,7 @@ SHAPE_READERS: dict[str, Callable[[tuple[int, ...]], Any]] = {
     "Size": math.prod,
     "Rank": len,
 }
-# Each unknown dimension of their outputs counts some of the first input's elements.
+# An unknown dimension of these ops' outputs is at most the first input's number of elements.
 _SELECTING = {"Where", "Unique", "UniqueWithCounts", "ListDiff"}
 _SLICING = {"Slice", "StridedSlice"}
 _FIX_SHAPE = "a fixed shape, with tf.ensure_shape"
@@ -45,7 +45,7 @@ def _declared_shape(tensor: Any) -> Any:
 
 
 def _refined(inferred: Any, declared: Any) -> Any:
-    """A dimension that the trace fixes is exact, where the inferred one may be a bound or open."""
+    """Merges two shapes. A declared dimension wins, as an inferred one may be only a bound."""
     if inferred.rank is None or inferred.rank != declared.rank:
         return declared if inferred.rank is None else inferred
     pairs = zip(inferred, declared, strict=True)
@@ -53,7 +53,7 @@ def _refined(inferred: Any, declared: Any) -> Any:
 
 
 def _match_bounds(values: list[Value]) -> None:
-    """Sizes that are equal at run time can have unequal bounds. The larger holds for both."""
+    """Raises bounded shapes of one rank to their maximum, as equal sizes can get unequal bounds."""
     bounded = [value for value in values if not value.exact and value.content is None]
     for value, other in itertools.permutations(bounded, 2):
         if len(value.shape) == len(other.shape):
@@ -170,7 +170,7 @@ class Sizer:
 
     @staticmethod
     def _ask(node: Node, dtypes: list[Any]) -> list[Any]:
-        """Ask TensorFlow again, with all that is now known about the inputs."""
+        """Reruns TensorFlow's shape inference with all that is now known about the inputs."""
         contents = [None if each.content is None else each.content.numpy() for each in node.inputs]
         with tf.Graph().as_default() as scratch:
             inputs = list(map(_stand_in, node.inputs, contents))

@@ -28,7 +28,7 @@ _PLACEHOLDERS = {"Placeholder", "PlaceholderV2", "PlaceholderWithDefault"}
 _VARIABLES = {"Variable", "VariableV2", "VarHandleOp", "ReadVariableOp"}
 _V1_CONTROL_FLOW = {"Switch", "RefSwitch", "Merge", "Enter", "RefEnter"}
 _COMPOSITES = CALLS | blocks.CONDITIONALS | blocks.LOOPS
-_GUESSED_SIZE = 32  # of an unknown dimension, where sizes only rank the tensors
+_GUESSED_SIZE = 32  # stands for an unknown dimension when there is no budget to keep
 
 
 def _earlier(op: Any) -> list[Any]:
@@ -57,7 +57,10 @@ def _ancestors(tensors: Sequence[Any]) -> set[Any]:
 
 
 def _unused_partners(ops: set[Any]) -> list[Any]:
-    """A function is not pruned before oneDNN pairs its gradients, so unused ones take part."""
+    """Returns the filter and bias gradients that share an input with those in `ops`.
+
+    oneDNN pairs a function's gradients before pruning it, so unused ones affect the pairs too.
+    """
     shared = [op.inputs[-1] for op in ops if op.type in FUSED_GRADIENTS]
     return [
         reader.outputs[0]
@@ -68,7 +71,7 @@ def _unused_partners(ops: set[Any]) -> list[Any]:
 
 
 def _needs(ops: list[Any]) -> dict[Any, frozenset[Any]]:
-    """For each op, the placeholders to feed and the effects that happen when it is fetched."""
+    """Maps each op to its needs: the placeholders to feed and the stateful ops run to fetch it."""
     needs: dict[Any, frozenset[Any]] = {}
     for op in ops:
         needs[op] = frozenset().union(*(needs[other] for other in _earlier(op)))
@@ -87,7 +90,7 @@ class Subgraph:
         self._batch_size = batch_size
         self._capturer = Capturer()
         self.values: dict[Any, Value] = {}
-        """By the `ref()` of each tensor."""
+        """Each tensor's value, keyed by the tensor's `ref()`."""
         self.ops: dict[Node, list[Any]] = {}
         """The ops that a node stands for: one, or a convolution and its bias."""
         self.residents: list[Value] = []
@@ -123,7 +126,7 @@ class Subgraph:
         self.capture = records.build("gradients", self.results, held + self._pinned)
 
     def _sized(self, tensor: Any) -> Value:
-        """A value from the graph's own shape, whose first dimension may be the batch."""
+        """Sizes a tensor from its static shape, taking an open first dimension as the batch."""
         sizes = [None] if tensor.shape.rank is None else tensor.shape.as_list()
         if sizes[:1] == [None] and tensor.shape.rank is not None:
             sizes[0] = self._batch_size
@@ -149,7 +152,7 @@ class Subgraph:
     def _read(self, op: Any) -> None:
         inputs = [self.values[tensor.ref()] for tensor in op.inputs]
         waits = [node for other in op.control_inputs for node in self._waits[other]]
-        # What was folded away still runs, after the ops whose shapes it reads.
+        # An op folded to a constant still runs in the user's graph, so wait for what it reads.
         waits += [
             node
             for tensor, value in zip(op.inputs, inputs, strict=True)
@@ -208,7 +211,7 @@ class Subgraph:
             ]
 
         (node,) = flattener.nodes
-        if node.copies:  # the slice may be a window that keeps its parent alive
+        if node.copies:  # the slice may be a view that keeps its parent alive
             self._pinned.append(node.inputs[-1 if node.kind == "Split" else 0])
         node.copies, node.writes = False, []
         node.ordered |= op.op_def.is_stateful or any(
@@ -226,7 +229,7 @@ class Subgraph:
             # Ops outside this subgraph may hold an input, so that it cannot be overwritten.
             node.probe = replace(node.probe, reusable=())
         for node, (nodes, side_by_side) in self._inner.items():
-            # Its ops run in any order, so all that they allocate may be alive at once.
+            # A call's or block's ops run in any order, so all their tensors may be alive at once.
             sizes = [
                 each.probe.workspace + sum(value.bytes for value in each.outputs)
                 for each in nodes
@@ -235,10 +238,10 @@ class Subgraph:
             node.probe = Probe(workspace=side_by_side * sum(sizes))
 
     def _order(self, needs: dict[Any, frozenset[Any]]) -> None:
-        """Fix the order of the forward pass, and put the backward pass after it.
+        """Fixes the order of the forward pass, and puts the backward pass after it.
 
-        Only ops whose needs contain each other can wait for each other. The rest, such as the
-        labels' one-hot form, run whenever they like, and their outputs count throughout.
+        An op may wait for another only if that adds nothing to its `_needs`. Ops that fit no such
+        chain, like the labels' one-hot, are `loose`: they run at any time and count throughout.
         """
         weight: Counter[frozenset[Any]] = Counter()
         need_of = {node: needs[ops[-1]] for node, ops in self.ops.items() if ops[-1] in needs}

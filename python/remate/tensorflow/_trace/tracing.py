@@ -1,4 +1,4 @@
-"""Traces a function with the shapes that its plain form is traced with, and sizes that trace."""
+"""Traces a function with the shapes that plain TensorFlow would use, and sizes the trace."""
 
 import contextlib
 import functools
@@ -50,13 +50,13 @@ def _place(node: Node) -> tuple[Any, ...]:
 
 
 class Trace:
-    """Its ops, and so its rounding, depend on which dimensions its template leaves open."""
+    """One trace of a function. Its ops and rounding depend on which dimensions are left open."""
 
     def __init__(self, body: Callable[..., Any], template: Template, sizer: Sizer) -> None:
         self._body, self._sizer = body, sizer
         self.template = template
         self.concrete = _trace(body, template, template.tensor_specs)
-        """It owns the callbacks of py_function ops, and what the function captured."""
+        """The concrete function, which keeps py_function callbacks and captured tensors alive."""
         self.is_open = not all(each.shape.is_fully_defined() for each in template.tensor_specs)
         self.prelude: Prelude | None = None
 
@@ -68,7 +68,7 @@ class Trace:
         return call.shapes + self.prelude.run(call.tensors)
 
     def flatten_call(self, call: Call, template: Template) -> tuple[Extent, FlatStep]:
-        """Once shapes alone have failed to size a step, a prelude runs on every batch."""
+        """Sizes a call. If shapes are not enough, a `Prelude` runs on each batch from now on."""
         if not all(each.shape.is_fully_defined() for each in call.tensors):
             return call.shapes, self.flatten(call.shapes, None)
         if self.prelude is None:
@@ -82,7 +82,7 @@ class Trace:
         return extent, self.flatten(extent, template)
 
     def flatten(self, extent: Extent, exact: Template | None) -> FlatStep:
-        """With the template of a call, the extent is that call's. Without, it is a bound."""
+        """Sizes the trace for `extent`: a call's own if `exact` is given, and else a bound."""
         specs = self.template.tensor_specs
         batch = [
             Value(spec.dtype, shape, exact is not None or spec.shape.is_fully_defined())
@@ -99,7 +99,7 @@ class Trace:
     def _closed_sizes(
         self, template: Template | None, batch: list[Value]
     ) -> dict[tuple[Any, ...], list[Value]]:
-        """Outputs as a trace with full shapes has them, where `set_shape(x.shape)` says more."""
+        """Traces again with full shapes, to size ops that rely on `set_shape(x.shape)`."""
         if template is not None and self.is_open and self.prelude is None:
             specs = [tf.TensorSpec(value.shape, value.dtype) for value in batch]
             with contextlib.suppress(UnsupportedError):

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from remate.tensorflow._trace.nodes import FlatStep, Value
 
 _STEPS = {"AddV2": 1, "Add": 1, "Sub": -1}
-# The side on which the counter must stay, and whether it may reach the limit.
+# Each comparison maps to the counter's direction towards its limit, and whether the limit is
+# inclusive.
 _COMPARISONS = {
     "Less": (1, False),
     "LessEqual": (1, True),
@@ -33,7 +34,7 @@ def _integer(value: Value) -> int | None:
 
 
 def find_counters(starts: list[Value], body: FlatStep) -> dict[int, Counter]:
-    """By position, the loop variables that start at a constant and change by one."""
+    """Finds the loop variables that have a constant start and a constant step, by position."""
     makers = {node.outputs[0]: node for node in body.nodes if node.kind in _STEPS}
     counters = {}
     for position, start in enumerate(starts):

@@ -35,12 +35,12 @@ def _copy_stale_reads(step: FlatStep) -> None:
 
 
 def whole_range(constants: Constants) -> Value:
-    """The bounds of a slice that takes everything."""
+    """Returns the empty begin, end and strides with which a strided slice takes everything."""
     return constants.get([], tf.int32)
 
 
 def _assign_in_place(step: FlatStep, constants: Constants) -> None:
-    """Rewrite assignments, which swap buffers, as copies."""
+    """Rewrites assignments, which would swap the variable's buffer, as copies into that buffer."""
     for node in step.nodes:
         if node.kind != "AssignVariableOp":
             continue
@@ -63,5 +63,5 @@ def keep_in_place(step: FlatStep, constants: Constants) -> None:
 
 
 def makes_reads_copy(node: Node) -> bool:
-    """After a sparse access, TensorFlow copies the variable on each read until told not to."""
+    """Whether the op may access a variable sparsely, after which TensorFlow copies it on reads."""
     return node.kind.startswith("Resource") or bool(node.bodies)
