@@ -1,17 +1,17 @@
-"""What both front ends do about the batch size."""
+"""The search for the largest batch size, which both Python front ends share."""
 
 from collections.abc import Callable, Iterable, Sequence
 
 from remate import _core
 from remate._progress import Progress
 
-# Three, so that a size that is quadratic in the batch shows. A batch of one has other views.
+# Three sizes reveal memory that is quadratic in the batch. A batch of one would have other views.
 _TRIAL_SIZES = (2, 4, 8)
 _SMALL_TRIAL_SIZES = (2, 3, 4)
 _MOST_PROBING_SECONDS = 15
 
 CaptureAt = Callable[[int, bool], _core.Graph]
-"""Takes a batch size, and whether to probe."""
+"""A function that captures the step, given a batch size and whether to probe its ops."""
 
 
 class LargestBatch(int):
@@ -24,7 +24,7 @@ class LargestBatch(int):
 
 
 def batch_size_of(shapes: Iterable[Sequence[int]]) -> int | None:
-    """The first dimension, if all but the scalars agree on it."""
+    """Returns the first dimension if all shapes but the scalars' agree on it, or else None."""
     sizes = {shape[0] for shape in shapes if len(shape) > 0}
     return int(sizes.pop()) or None if len(sizes) == 1 else None
 
@@ -41,7 +41,7 @@ def _budget_bytes(budget: int | float | str, usable_bytes: Callable[[], int]) ->
 
 
 def _probe_all(capture_at: CaptureAt, first: int, *others: int) -> dict[int, _core.Graph]:
-    """A heavy model is probed at the first size only."""
+    """Captures a probed graph at each size. A slow model's probes are scaled from the first."""
     probed = capture_at(first, True)
     seconds_a_sample = 2 * _core.plan(probed, "100%").cost / first  # a probe runs its op twice
     if seconds_a_sample * sum(others) <= _MOST_PROBING_SECONDS:
@@ -64,7 +64,7 @@ def find_largest(
     seed: int,
     set_aside: int = 0,
 ) -> LargestBatch:
-    """`shapes` are those of the example batch. A step holds `set_aside` beyond its capture."""
+    """`shapes` are the example batch's. `set_aside` is the bytes held beyond the captured graph."""
     given = batch_size_of(shapes)
     if given is None:
         raise ValueError(

@@ -1,4 +1,4 @@
-"""Checks the three promises on a user's own step, in either framework."""
+"""Checks on a user's step that the budget holds, training is unchanged and no failure is silent."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,11 +9,11 @@ from remate._errors import BudgetError
 from remate._measurement import Measurement
 from remate._progress import showing
 
-_STEPS = 2  # the second has the optimizer's state
+_STEPS = 2  # the optimizer's state exists only from the second step on
 _NAMES_SHOWN = 5
 
 Train = Callable[[], Any]
-"""Takes one step on the example batch, and returns the loss."""
+"""A function that takes one step on the example batch, and returns the loss."""
 
 
 @dataclass(frozen=True)
@@ -24,13 +24,13 @@ class StepCheck:
     """Weights, optimizer state and batch, plus the allocator's peak above them."""
     budget_bytes: int
     identical: bool | None
-    """None: the plain step would not fit in the free memory, so it was not run."""
+    """Whether results equal the plain step's. None if that step was too large to run."""
     differences: tuple[str, ...]
     """The losses and tensors that are not the plain step's, bit for bit."""
     refuses: bool
-    """An impossible budget raised `BudgetError` and changed nothing."""
+    """Whether an impossible budget raised `BudgetError` and changed nothing."""
     is_repeatable: bool = True
-    """False: two plain runs differ too, so the differences say nothing about Remate."""
+    """False if two plain runs differ too, so that the differences say nothing about Remate."""
 
     def __bool__(self) -> bool:
         return self.peak_bytes <= self.budget_bytes and bool(self.identical) and self.refuses
@@ -57,7 +57,7 @@ class StepCheck:
 
 
 class Trial(Protocol):
-    """A step and a batch, with the state saved as it was before the check."""
+    """What `check` needs of a front end: a step, a batch and a saved state to go back to."""
 
     def planned(self) -> Train: ...
     def plain(self) -> Train: ...
@@ -87,7 +87,7 @@ def _refuses(trial: Trial, plan: _core.Plan) -> bool:
 
 @showing("checking the step")
 def check(trial: Trial) -> StepCheck:
-    """The caller restores the state afterwards."""
+    """Runs the three checks. The caller must restore the trial's state afterwards."""
     losses: list[Any] = []
     peak_bytes = 0
     for _ in range(_STEPS):

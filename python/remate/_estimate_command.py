@@ -12,7 +12,7 @@ _NO_FIT, _BAD_INPUT = 1, 2
 
 
 def _without_code(table: dict[str, Any]) -> dict[str, Any]:
-    """These keys can name a module or a kernel to load."""
+    """Drops the config's keys that can name a module or a kernel to load."""
     return {
         key: value
         for key, value in table.items()

@@ -8,7 +8,7 @@ from remate._errors import BudgetError
 from remate._progress import Progress
 
 _QUICKLY_PLANNED_OPS = 2000
-_NOTABLY_LARGER = 1.1  # or sequences that grow a little would each print a table
+_NOTABLY_LARGER = 1.1  # a smaller rise prints no table, or growing sequences would print many
 
 
 class Planner:
@@ -38,7 +38,7 @@ class Planner:
 
     @property
     def searches(self) -> int:
-        """How many plans were neither plain, nor reused, nor cached."""
+        """The number of plans that took a search: neither plain, nor reused, nor cached."""
         return self._planner.searches
 
     def say_once(self, text: str) -> None:
@@ -95,13 +95,13 @@ class Planner:
         return self._planner.known_bytes(usable_bytes)
 
     def within(self, graph: _core.Graph, budget: int) -> _core.Plan | None:
-        """A plan in that many bytes, if there is one. The user's budget stays as it is."""
+        """Returns a plan within `budget`, or None. The user's budget is not affected."""
         with contextlib.suppress(BudgetError):
             return _core.StepPlanner(budget).plan(graph, int, self._time_limit, self._seed)
         return None
 
     def plan_apart(self, graph: _core.Graph, budget: int) -> _core.Plan:
-        """Within that budget if it can be, and else the smallest. The user's stays as it is."""
+        """Like `within`, but returns the smallest plan if `budget` is 0 or nothing fits it."""
         plan = self.within(graph, budget) if budget else None
         return plan or _core.StepPlanner("min").plan(graph, int, self._time_limit, self._seed)
 

@@ -7,7 +7,7 @@ import resvg_py
 
 
 def rasterise(svg: str) -> bytes:
-    """The font comes along, since a server may have none of its own."""
+    """Renders with a packaged font, since a server may have no fonts installed."""
     font = {"font_dirs": [font_roboto.font_directory], "sans_serif_family": "Roboto"}
     return resvg_py.svg_to_bytes(svg, zoom=2, **font)  # type: ignore[arg-type]
 

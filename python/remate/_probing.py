@@ -19,17 +19,17 @@ class Probe:
     reusable: tuple[int, ...] = ()
     """Positions of the inputs that the kernel writes its output over, if nothing holds them."""
     is_view: bool = False
-    """The output turned out to be the first input's storage."""
+    """Whether the output turned out to share the first input's storage."""
 
 
 def _cache_key(setting: object, keys: Sequence[str]) -> str:
-    # These choose the kernels of the libraries under both frameworks.
+    # These environment variables choose kernels in the libraries that both frameworks call.
     chosen = sorted(item for item in os.environ.items() if item[0].startswith(_KERNEL_VARIABLES))
     return "\n".join(["probes", repr((setting, chosen)), *keys])
 
 
 def recall(setting: object, keys: Sequence[str]) -> dict[str, Any]:
-    """What an earlier run found for these very ops. `setting` is all else that it depends on."""
+    """Reads these ops' findings from the disk cache. `setting` is all else that they depend on."""
     findings: dict[str, Any] = json.loads(_core.read_cache(_cache_key(setting, keys)) or "{}")
     return findings
 
@@ -39,7 +39,7 @@ def remember(setting: object, keys: Sequence[str], findings: Mapping[str, Any]) 
 
 
 def assume_probe(name: str, touched_bytes: int, reason: object) -> Probe:
-    """Stand in, aloud, for an op that cannot run alone."""
+    """Warns that an op cannot run alone, and assumes a workspace of `touched_bytes` for it."""
     first_line = str(reason).strip().partition("\n")[0]
     warnings.warn(
         f"Remate could not measure {name} ({first_line}). It assumes a workspace as large as the "

@@ -22,7 +22,7 @@ _thread = _Thread()
 class Progress:
     """A context in which a line is printed every few seconds. A quick call prints none.
 
-    Only a thread's outermost one prints.
+    If several are nested on a thread, only the outermost prints.
     """
 
     def __init__(self, stage: str) -> None:
@@ -53,7 +53,7 @@ class Progress:
 
 
 def showing(stage: str) -> Callable[[Callable[_Arguments, _Result]], Callable[_Arguments, _Result]]:
-    """For a function that has one stage."""
+    """Makes a decorator that runs a function inside `Progress(stage)`."""
 
     def decorate(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
         @functools.wraps(function)

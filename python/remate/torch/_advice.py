@@ -11,7 +11,8 @@ from remate.torch import _ops
 from remate.torch._compat import private
 from remate.torch._planning import distinct_bytes
 
-_NOTABLE_SHARE = 0.03  # of what a step holds beside its resident tensors
+# An output is worth a note above this share of the step's peak, not counting resident tensors.
+_NOTABLE_SHARE = 0.03
 _REMEDIES = {
     "past_key_values": ("a key/value cache", "set model.config.use_cache = False"),
     "hidden_states": ("every layer's hidden states", "pass output_hidden_states=False"),
@@ -37,7 +38,7 @@ def check_parameters(model: torch.nn.Module) -> None:
 
 
 def quantised_weight(model: torch.nn.Module) -> str | None:
-    """The name of one that only the tape can follow."""
+    """Returns the name of a parameter of a tensor subclass, which only the tape can follow."""
     return next((name for name, each in model.named_parameters() if not _is_usual(each)), None)
 
 
@@ -78,7 +79,7 @@ def output_sizes(outputs: Any) -> dict[str, int]:
 
 
 def pinned_outputs(sizes: Mapping[str, int], plan: _core.Plan) -> Iterator[str]:
-    """A line for each of them that is large."""
+    """Yields a line of advice for each large output among those from `output_sizes`."""
     for key, size in sizes.items():
         what, remedy = _REMEDIES[key]
         if size > _NOTABLE_SHARE * (plan.peak_bytes - plan.resident_bytes):

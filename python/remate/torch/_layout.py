@@ -26,18 +26,18 @@ class Layout:
         )
 
     def dense(self) -> Layout:
-        """Without gaps or overlaps, and in the same order of dimensions."""
+        """Returns a layout with the same order of dimensions, but without gaps or overlaps."""
         like = torch.empty_like(replace(self, device=torch.device("meta")).empty())
         return replace(self, strides=like.stride())
 
     def steps_like(self, other: Layout) -> bool:
-        """Whether the strides are the same, but for those that step over nothing."""
+        """Whether the strides are equal, ignoring dimensions of size one."""
         strides = zip(self.shape, self.strides, other.strides, strict=True)
         return all(size == 1 or ours == theirs for size, ours, theirs in strides)
 
     @property
     def bytes(self) -> int:
-        """From its first element to its last."""
+        """The span of storage from the first element to the last, gaps included."""
         if 0 in self.shape:
             return 0
         pairs = zip(self.shape, self.strides, strict=True)

@@ -27,7 +27,10 @@ from remate.torch._trace.traced_module import CompiledEngine
 
 
 class _Enforcer:
-    """It lasts as long as the model does, and holds it only weakly."""
+    """Sends a limited model's calls to the tape, or to a trace under Inductor.
+
+    An enforcer lives as long as its model, and refers to the model only weakly.
+    """
 
     def __init__(self, loop: Loop, is_exact: bool) -> None:
         self._loop = loop
@@ -80,13 +83,13 @@ class _Enforcer:
         self._trace_calls()
 
     def _trace_calls(self) -> None:
-        """Copies of the model leave this attribute out, as they do for `model.compile()`."""
+        """Routes calls to `_call` by the attribute that `model.compile()` sets. Copies omit it."""
         model = self._loop.model
         if (present := modes.compiled_call(model)) is None or modes.is_compiled_in_place(model):
             modes.set_compiled_call(model, functools.partial(self._call, model, present))
 
     def _call(self, model: torch.nn.Module, users: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """`users` is what `model.compile()` made, which serves evaluation."""
+        """Runs the model. `users` is what the user's `model.compile()` made, for evaluation."""
         plain = modes.plain_call(model)
         if torch.compiler.is_dynamo_compiling():
             return plain(*args, **kwargs)
@@ -95,7 +98,7 @@ class _Enforcer:
         if not module_hooks.is_for_training():
             return (users or plain)(*args, **kwargs)
         if self._bypass and (bypass := self._bypass()):
-            bypass.undo.close()  # Dynamo is ours from here on
+            bypass.undo.close()  # turns compilation back on, for Remate's own trace
         if not self._is_traceable:
             return plain(*args, **kwargs)
         _advice.check_context()
@@ -115,7 +118,7 @@ class _Enforcer:
         self._is_traceable = False
         try:
             outputs = plain(*args, **kwargs)
-        except Exception:  # the fault was the user's, so the next call may have a trace
+        except Exception:  # the model fails without a trace too, so try tracing again next time
             self._is_traceable = True
             raise
         self._loop.planner.note_eager(note)
@@ -136,7 +139,7 @@ class _Enforcer:
         if (offload := self._loop.offload) is not None:
             offload.stop(restores=restores)
             self.engine.experience.set_offloader(None)
-            # A backward that is still to come cannot keep a budget that counted on the moves.
+            # A pending backward cannot keep a budget that relied on offloading, so lift it.
             self._loop.offload, self._loop.planner = None, quiet_planner(AMPLE_BYTES)
 
 
@@ -170,7 +173,7 @@ class Limit:
 
     @property
     def graph(self) -> _core.Graph | None:
-        """The graph of that plan, with the measured costs."""
+        """The graph that `plan` was made for, with the measured costs."""
         latest = self._enforcer.engine.latest
         return latest[1] if latest else None
 

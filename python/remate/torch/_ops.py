@@ -25,7 +25,7 @@ def kind_of(op: Any) -> str:
 
 @functools.cache
 def is_aten(op: Any) -> bool:
-    """Not another library's op, and not a higher-order one such as `flex_attention`."""
+    """False for another library's op, and for a higher-order op such as `flex_attention`."""
     return bool(op.namespace == "aten" and hasattr(op, "overloadpacket"))
 
 
@@ -61,12 +61,12 @@ def is_dense(tensor: torch.Tensor) -> bool:
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether a storage and a layout are all that there is to it."""
+    """Whether the tensor is fully described by a real storage and a `Layout`."""
     return is_dense(tensor) and not tensor.is_meta and private.has_storage(tensor)
 
 
 def dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
-    """The tensors whose storages hold its data."""
+    """Returns the dense tensors that hold the data of any tensor, even a sparse or wrapped one."""
     if private.has_own_dispatch(tensor):
         return [part for inner in private.inner_tensors(tensor) for part in dense_parts(inner)]
     if tensor.layout != torch.strided:
@@ -75,7 +75,7 @@ def dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
 
 
 def tensors_among(*arguments: Any) -> list[torch.Tensor]:
-    """An op's arguments nest in lists alone, and this is several times faster than a pytree."""
+    """Finds tensors in an op's arguments, which nest only in lists. A pytree is much slower."""
     tensors = []
     for each in arguments:
         if isinstance(each, torch.Tensor):
@@ -94,7 +94,7 @@ def is_continuous(dtype: torch.dtype) -> bool:
 
 
 def is_decision(op: Any, results: Sequence[Any]) -> bool:
-    """Whether it chooses indices from data, as the router of a mixture of experts does."""
+    """Whether the call chooses indices from data, as the router of a mixture of experts does."""
     if rule_of(op).decides:
         return True
     return private.has_dynamic_shape(op) and any(
@@ -106,11 +106,11 @@ def is_decision(op: Any, results: Sequence[Any]) -> bool:
 class Effects:
     writes: list[Any] = field(default_factory=list)
     statistics: list[Any] = field(default_factory=list)
-    """Running statistics, whose update the schema hides."""
+    """The running statistics that the op updates, although its schema does not say so."""
     draws: bool = False
     generator: torch.Generator | None = None
     has_own_random_state: bool = False
-    """A repeat would draw other numbers."""
+    """Whether the op draws from a private state, so that a repeat would draw other numbers."""
 
 
 def effects_of(op: Any, args: Any, kwargs: Any) -> Effects:

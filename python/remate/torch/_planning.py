@@ -24,7 +24,7 @@ AMPLE_BYTES = 2**58
 
 
 def distinct_bytes(tensors: Iterable[torch.Tensor]) -> int:
-    """Shared storages count once. A batch cut from a large tensor counts only its own part."""
+    """Sums the tensors' bytes. A shared storage counts once, and a slice only for its own part."""
     parts: dict[int, dict[tuple[object, ...], int]] = {}
     whole = {}
     for tensor in (part for each in tensors for part in _ops.dense_parts(each) or [each]):
@@ -47,7 +47,7 @@ class Outline:
     results: list[Value] = field(default_factory=list)
     kept: list[Value] = field(default_factory=list)
     set_aside: dict[str, int] = field(default_factory=dict)
-    """More resident bytes, by name."""
+    """Further resident bytes that have no tensor in the trace, by name."""
 
     @property
     def device(self) -> torch.device:
@@ -78,7 +78,7 @@ def _record(node: Node, number: int, ids: dict[Value, int], after: list[int]) ->
 
 
 def build(outline: Outline, names: dict[int, str]) -> _core.Capture:
-    """`names` are those of the model's tensors, by their `id`."""
+    """Builds the core's graph of an outline. `names` maps the `id` of a tensor to its name."""
     builder = _core.GraphBuilder(devices.rounding(outline.device))
     ids = {}
     uncounted = distinct_bytes([*outline.inputs, *outline.trace.constants.values(), *outline.held])
@@ -114,11 +114,11 @@ class Planned:
     plan: _core.Plan
     runner: Runner
     constants: list[torch.Tensor]
-    """The runner takes these after the region's inputs."""
+    """The trace's constant tensors, which the runner takes after the region's inputs."""
 
 
 class OutlinePlanner:
-    """Holds what the plans of one model share."""
+    """Plans one model's steps, and holds what they share: the budget, the probes and the fuser."""
 
     def __init__(self, planner: Planner, fuser: Fuser | None = None) -> None:
         self._planner, self._fuser = planner, fuser
@@ -133,7 +133,7 @@ class OutlinePlanner:
         self._fuser = Fuser()
 
     def estimate(self, graph: _core.Graph, device: torch.device) -> _core.Plan:
-        """A plan that nothing will follow, and that leaves the budget as it is."""
+        """Returns a plan for display only. It has no effect on the budget of later plans."""
         return self._planner.estimate(graph, lambda: devices.free_bytes(device))
 
     def say_once(self, text: str) -> None:
@@ -146,11 +146,11 @@ class OutlinePlanner:
             self.say_once("cudnn.benchmark is now off, since its trials take all the free memory.")
 
     def known_budget(self, device: torch.device, own_bytes: int) -> int:
-        """0 if only a plan will tell."""
+        """Returns the budget in bytes, or 0 if it takes a plan to tell, as for "min" or "50%"."""
         return self._planner.known_budget(lambda: devices.free_bytes(device) + own_bytes)
 
     def set_plain_peak(self, size: int) -> None:
-        """Of the user's own step, where the next graphs have less to hold."""
+        """Sets the peak that a budget like "50%" refers to, when tiles or moves hide it."""
         self._planner.set_plain_peak(size)
 
     def smallest(self, graph: _core.Graph) -> _core.Plan:
@@ -178,10 +178,10 @@ class OutlinePlanner:
         orders: list[list[int]] | None = None,
         revision: _core.Revision | None = None,
     ) -> _core.Plan:
-        """`own_bytes` of its tensors exist already. With `orders`, the plan is one of those."""
+        """Plans a graph, `own_bytes` of which exist already. `orders` limits the choice."""
 
         def usable_bytes() -> int:
-            _core.trim_heap()  # what probing left behind is free
+            _core.trim_heap()  # so that memory freed after probing counts as free
             return devices.free_bytes(device) + own_bytes
 
         if orders is None:
@@ -197,7 +197,7 @@ class OutlinePlanner:
         return plan
 
     def plan(self, outline: Outline, model: torch.nn.Module, owned_bytes: int) -> Planned:
-        """`owned_bytes` are those of the step's tensors that exist beside the model and batch."""
+        """`owned_bytes` are the step's tensors that exist already, besides the model and batch."""
         device = outline.device
         outline.set_aside["bookkeeping"] = devices.overhead_bytes(device)
         names = tensor_names(model)

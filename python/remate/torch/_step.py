@@ -69,7 +69,7 @@ class Step:
         self._needs_one_graph = needs_one_graph
         self._steps_taken = 0
         self._offload = offload
-        if offload is not None:  # only the tape makes moves
+        if offload is not None:  # a traced step cannot offload
             self._tape = self._new_tape()
             offload.start(self._tape.loop)
 
@@ -84,12 +84,12 @@ class Step:
 
     @property
     def optimizer(self) -> Optimizer:
-        """The one that was given, or that was made from a name."""
+        """The optimizer that was given to `compile_step`, or that was made from its name."""
         return self._optimizer
 
     @property
     def graph(self) -> _core.Graph | None:
-        """The graph of that plan, with the update and the measured costs."""
+        """The graph that `plan` was made for, with the update and the measured costs."""
         return self._latest[1] if self._latest else None
 
     def __call__(self, *args: Any, predictions: bool | None = None, **kwargs: Any) -> Any:
@@ -132,7 +132,7 @@ class Step:
         self._model.zero_grad()
         self._optimizer.zero_grad()
         _, _, returns_predictions, *_ = call
-        engine.splitter.keeps_outputs = returns_predictions  # they are sure to be read
+        engine.splitter.keeps_outputs = returns_predictions  # predictions are sure to be read
         outputs, loss = call_forward(functools.partial(record_call, engine), *call)
         if loss is None or not loss.requires_grad:
             raise ValueError(NO_LOSS if loss is None else NO_GRADIENT)
@@ -193,7 +193,7 @@ class Step:
             ) from None
 
     def _smallest_with_offload(self, smallest: int, device: torch.device) -> int:
-        """That step would be on the tape, where all gradients wait for the update."""
+        """Estimates the smallest budget with offloading, where gradients await the update."""
         trained = [e for e in optimizers.parameters_of(self._optimizer) if e.requires_grad]
         found = take_inventory(
             self._model, device, Stepping(self._optimizer), trained, 0, is_supposed=True

@@ -38,14 +38,14 @@ NATIVE_FUNCTIONAL = torch._C._nn
 """Dynamo's graph has these functions in place of some of `torch.nn.functional`."""
 
 _LOGGER_METHODS = ("debug", "info", "warning", "warning_once", "info_once")
-# Dynamo answers these with True, and eager mode with False.
+# Functions that ask whether code is being compiled. Dynamo answers True, and eager mode False.
 _QUESTIONS = (
     *("is_compiling", "is_dynamo_compiling", "is_exporting"),
     *("_is_in_optimized_module", "_is_make_fx_tracing"),
 )
-# These ask only to avoid code that Dynamo cannot trace, such as Hugging Face's ContextVar.
+# These modules ask only to avoid code that Dynamo cannot trace, such as a ContextVar.
 _HARMLESS_ASKERS = ("transformers.utils.output_capturing", "kernels.", "remate.torch._tape.")
-# Hugging Face asks these too. A Python value is a graph break unless Dynamo knows it.
+# Hugging Face calls these too. Their results are graph breaks unless we answer for Dynamo.
 _IS_CAPTURING = [
     getattr(package, "is_current_stream_capturing", None) for package in (torch.cuda, torch.xpu)
 ]
@@ -59,7 +59,7 @@ _ATTENTION_SWITCHES = [
 ]
 
 Replacements = list[tuple[Any, str, Any]]
-"""Each is an owner, the name of its attribute, and the value."""
+"""Attributes to patch, each as its owner, its name and the new value."""
 
 
 class UnfaithfulError(Exception):
@@ -68,17 +68,17 @@ class UnfaithfulError(Exception):
 
 @dataclass
 class Settings:
-    """They are read at each compilation, so they may change between calls."""
+    """Options for Dynamo. They are read at each compilation, so they may change between calls."""
 
     is_strict: bool
-    """Raise UnfaithfulError where Dynamo would not keep to the function's own calls."""
+    """Whether to raise UnfaithfulError if Dynamo would not keep to the function's own calls."""
     is_told: bool = False
-    """Code that asks learns that it is being compiled."""
+    """Whether code that asks, as by `is_compiling`, is told that it is being compiled."""
     any_size: bool = False
-    """A size that has changed is traced as a symbol."""
+    """Whether a size that has changed is traced as a symbol."""
 
     def config(self) -> dict[str, Any]:
-        """No fall-back to eager, no splitting, and no graph break at a message."""
+        """Dynamo's config: never fall back to eager, split for DDP, or break the graph to log."""
         loggers = [getattr(logging.Logger, name, None) for name in _LOGGER_METHODS]
         config = {
             "recompile_limit": 10_000,
@@ -99,13 +99,13 @@ class Settings:
 
 
 def unguarded_settings() -> tuple[Any, ...]:
-    """They choose among kernels while a call is traced, and Dynamo does not notice a change."""
+    """Returns the settings that choose kernels in a trace, but that Dynamo has no guard on."""
     libraries = torch.backends.cudnn.enabled, torch.backends.mkldnn.enabled
     return *libraries, *(get() for get in _ATTENTION_SWITCHES), *torch._C._get_sdp_priority_order()
 
 
 def watcher() -> str | None:
-    """What the caller has set to watch a step's calls as eager mode makes them, if anything."""
+    """Names any hook or mode of the caller's that expects to see eager mode's calls."""
     if torch._C._autograd._top_saved_tensors_default_hooks(True):
         return "saved-tensor hooks"
     if torch.is_anomaly_enabled():
@@ -115,12 +115,12 @@ def watcher() -> str | None:
 
 
 def name_of(target: Any) -> str:
-    """Of a function, or of a graph node's target."""
+    """Returns the name of a function, or of a graph node's target."""
     return target if isinstance(target, str) else str(getattr(target, "__name__", target))
 
 
 def _calls_after(last: torch.fx.Node | None, graph: torch.fx.Graph) -> Iterator[str]:
-    """The names of the calls that make tensors. A graph's inputs are all at its start."""
+    """Yields the names of the calls after `last` that make tensors, the latest first."""
     later = itertools.takewhile(lambda node: node is not last, reversed(graph.nodes))
     for node in itertools.takewhile(lambda node: node.op != "placeholder", later):
         if node.op != "get_attr" and isinstance(node.meta.get("example_value"), torch.Tensor):
@@ -128,7 +128,7 @@ def _calls_after(last: torch.fx.Node | None, graph: torch.fx.Graph) -> Iterator[
 
 
 class _Compilation:
-    """Answers for Dynamo, and watches what it makes of each call, while it compiles one frame."""
+    """Hooks that steer Dynamo and check what it makes of each call, while it compiles one frame."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -165,25 +165,25 @@ class _Compilation:
         return self._recorded_as_is(name, tx, call)
 
     def _builtin(self, call: Any, variable: Any, tx: Any, *_: Any, **__: Any) -> Any:
-        """Python's `max` returns one of its arguments, and Dynamo's shares out the gradient."""
+        """Checks `min` and `max`: Python returns one argument, while Dynamo splits the gradient."""
         if variable.fn is min or variable.fn is max:
             return self._recorded_as_is(f"Python's {variable.fn.__name__}", tx, call)
         return call()
 
     def _wrapper(self, call: Any, variable: Any, tx: Any, *_: Any, **__: Any) -> Any:
-        """Dynamo ignores a cache, so it would make the cached tensor anew in each step."""
+        """Checks a cached function: Dynamo ignores the cache and remakes the tensor each step."""
         if hasattr(variable.wrapper_obj, "cache_info"):
             return self._recorded_as_is(f"the cached {name_of(variable.wrapper_obj)}", tx, call)
         return call()
 
     def _lazy(self, call: Any, _tx: Any, module: torch.nn.Module, *_: Any, **__: Any) -> Any:
-        """Dynamo would draw its weights, and then rewind the generator."""
+        """Refuses a lazy module: Dynamo would draw its weights, and then rewind the generator."""
         if hasattr(module, "_initialize_hook"):
             self._refuse(f"its {type(module).__name__} has no weights yet")
         return call()
 
     def _random(self, *_: Any, **__: Any) -> NoReturn:
-        """Dynamo would draw ahead of the graph, and hand it tensors in place of numbers."""
+        """Refuses `random`: Dynamo would draw ahead of the graph, and pass tensors for numbers."""
         self._refuse("it draws from Python's random module")
 
     def replacements(self) -> Replacements:
@@ -208,7 +208,7 @@ class _Compilation:
 
 
 def _around(original: Callable[..., Any], hook: Callable[..., Any]) -> Callable[..., Any]:
-    """The hook gets the original call, ready to make, and then that call's arguments."""
+    """Wraps `original`. The hook gets the original call, ready to make, and then its arguments."""
 
     def replacement(*args: Any, **kwargs: Any) -> Any:
         return hook(functools.partial(original, *args, **kwargs), *args, **kwargs)
@@ -234,7 +234,7 @@ def _call_with(replacements: Replacements, call: Callable[[], Any]) -> Any:
         finally:
             restore()
     finally:
-        restore()  # Ctrl-C may have cut the first one short
+        restore()  # Ctrl-C may have cut the first `restore` short
 
 
 def compile_whole(
@@ -277,15 +277,15 @@ def compile_whole(
 
 
 def compile_with_inductor(function: Callable[..., Any], examples: list[torch.Tensor]) -> Any:
-    """For tensors of these very layouts. Unlike `torch.compile`, a call checks no guards."""
+    """Compiles for the examples' exact layouts. Unlike `torch.compile`, a call checks no guards."""
     from torch import _inductor  # slow to import
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    with compile_lock:  # both of these patch PyTorch's globals while they work
+    with compile_lock:  # `make_fx` and Inductor both patch PyTorch's globals while they work
         module = make_fx(function, tracing_mode="fake")(*examples)
         return _inductor.compile(module, [*examples])
 
 
 def is_checkpoint(node: torch.fx.Node) -> bool:
-    """A call of `torch.utils.checkpoint`, in a graph from Dynamo."""
+    """Whether a node of Dynamo's graph is a call of `torch.utils.checkpoint`."""
     return name_of(node.target) == "tag_activation_checkpoint"

@@ -12,14 +12,16 @@ from torch.nn.parallel import DistributedDataParallel
 from remate._errors import UnsupportedError
 from remate.torch._compat import private
 
-# Its weights and gradients, the next one's weights on their way, and two reduce-scatter inputs.
+# An innermost sharded module needs room for its weights and gradients, the next module's
+# prefetched weights, and two reduce-scatter inputs.
 _COPIES_OF_A_LEAF = 5
-# One that has sharded modules inside stays gathered while they run, and collects its gradients.
+# A module with sharded modules inside stays gathered while they run, and collects its gradients.
 _COPIES_OF_A_PARENT = 3
 _WRAPPERS = ("torch.distributed.fsdp", "torch.nn.parallel.distributed")
 # With unused parameters DDP copies the model's outputs, and those copies are part of the step.
 _COPIES_OUTPUTS = "_DDPSink.forward"
-_DEFERS_CALLS = "remate.torch._tape.rows.expression"  # they are the model's, whoever sets them off
+# Calls made from this module are the model's own deferred calls, even if a wrapper sets them off.
+_DEFERS_CALLS = "remate.torch._tape.rows.expression"
 
 
 def is_first_rank() -> bool:
@@ -52,7 +54,7 @@ def is_wrapped(model: torch.nn.Module) -> bool:
 
 
 def is_called_by_wrapper() -> bool:
-    """Whether the code that runs is a wrapper's own, and not that of a module inside it."""
+    """Whether the running code is DDP's or FSDP's own, and not that of a module inside it."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_code.co_name != "_call_impl":
         module = frame.f_globals.get("__name__", "")
@@ -65,7 +67,7 @@ def is_called_by_wrapper() -> bool:
 
 
 def stored_parameters(model: torch.nn.Module) -> list[torch.Tensor]:
-    """As the optimizer sees them. While a sharded module runs, it shows gathered ones instead."""
+    """The parameters that the optimizer sees. A running FSDP module lists gathered ones instead."""
     shards: list[torch.Tensor] = []
     replaced: set[int] = set()
     for module in filter(is_sharded, model.modules()):
@@ -76,7 +78,7 @@ def stored_parameters(model: torch.nn.Module) -> list[torch.Tensor]:
 
 
 def _gathered_size(shard: Any) -> int:
-    """Each rank's part is padded to the same number of rows."""
+    """The bytes of a gathered weight, in which each rank's part is padded to the same row count."""
     ranks = shard.device_mesh.size()
     rows, *rest = shard.shape
     return int(math.ceil(rows / ranks) * ranks * math.prod(rest) * shard.element_size())
@@ -98,11 +100,11 @@ def gathered_bytes(model: torch.nn.Module) -> int:
 
 
 def ddp_around(model: torch.nn.Module) -> DistributedDataParallel | None:
-    """It can be seen only during forward."""
+    """Returns the model's DDP wrapper, if any. An outer wrapper is visible only during forward."""
     return model if isinstance(model, DistributedDataParallel) else private.running_ddp()
 
 
 def bucket_bytes(wrapper: DistributedDataParallel) -> int:
-    """DDP holds a flat copy of the gradients, and makes one of the buffers to send them."""
+    """DDP holds a flat copy of the gradients, and makes a flat copy of the buffers to send them."""
     trained = [each for each in wrapper.parameters() if each.requires_grad]
     return sum(each.nbytes for each in (*trained, *wrapper.buffers()))

@@ -1,6 +1,7 @@
-"""The calls that ATen computes in another way, with other rounding, under any dispatch mode.
+"""The calls that "diverge": under any dispatch mode ATen computes them with other rounding.
 
-Its source marks them with `isTensorSubclassLike`. `tests/torch/test_divergence.py` looks for more.
+ATen's source marks them with `isTensorSubclassLike`. `tests/torch/test_divergence.py` looks for
+more.
 """
 
 from collections.abc import Callable, Iterable
@@ -22,7 +23,7 @@ def learns(value: Any) -> bool:
 
 
 def folds_a_batch(input: Any, other: Any, **_: Any) -> bool:
-    """Under a mode a batch of one is folded away, and otherwise only if it is to learn."""
+    """Under a mode matmul folds away a batch of one. Otherwise it does so only for a gradient."""
     if not isinstance(other, torch.Tensor) or not input.dim() == other.dim() == 3:
         return False
     singles = [each for each in (input, other) if each.size(0) == 1]
@@ -36,7 +37,7 @@ def smooths_with_weights(
 
 
 def _is_constant(*args: Any, **options: Any) -> bool:
-    """Under a mode the vectors are computed too, by another algorithm, as for a gradient."""
+    """Whether no argument needs a gradient. A mode still makes ATen use the algorithm for that."""
     return not any(map(learns, (*args, *options.values())))
 
 
@@ -65,7 +66,7 @@ CALLS: dict[Any, Callable[..., bool]] = {
         lambda *_, weight=None, **options: smooths_with_weights(None, None, weight, **options)
     ),
 }
-"""Each takes the call's arguments."""
+"""For each function, a test of a call's arguments that says whether the call diverges."""
 
 
 def diverges(function: Any, args: Any, kwargs: Any) -> bool:

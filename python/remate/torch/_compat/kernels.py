@@ -13,7 +13,7 @@ Accessors = tuple[Callable[[], Any], Callable[[Any], Any]]
 
 
 def _of_libraries(flags: list[str], backend: str) -> list[Accessors]:
-    """They are read for most ops, and `torch.backends` would take several times as long."""
+    """A backend's raw accessors. Most ops read them, and `torch.backends` is much slower."""
     precision = torch._C._get_fp32_precision_getter, torch._C._set_fp32_precision_setter
     return [
         *((getattr(torch._C, f"_get_{name}"), getattr(torch._C, f"_set_{name}")) for name in flags),
@@ -40,7 +40,7 @@ with interfaces_of_this_release():
 
 ACCESSORS = [*_ELEMENTWISE, *_CPU, *_CUDA]
 COUNTS = len(_ELEMENTWISE), len(_ELEMENTWISE) + len(_CPU), len(ACCESSORS)
-"""How many of them bear on an elementwise op, on any op on the CPU, and on any op at all."""
+"""How many ACCESSORS affect an elementwise op, any op on the CPU, and any op at all."""
 
 
 def settings() -> tuple[Any, ...]:

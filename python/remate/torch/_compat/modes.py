@@ -51,7 +51,7 @@ class Stack:
             self.push(mode)
 
     def insert(self, mode: Any) -> None:
-        """A default device insists on being lowest."""
+        """Puts `mode` at the bottom, except that a default device or a `Floor` stays lowest."""
         present = list(self)
         lowest = sum(isinstance(each, DeviceContext | Floor) for each in present[:1])
         self.replace_with([*present[:lowest], mode, *present[lowest:]])
@@ -75,7 +75,7 @@ DISPATCH_MODES = Stack(
 
 
 def pop_on_return(kwargs: dict[str, Any]) -> object:
-    """Called last in a function mode's handler, with its `kwargs`, this turns that mode off.
+    """Turns a function mode off once its handler returns. Call it last there, with the `kwargs`.
 
     `handle_torch_function` puts the mode back after the handler, and only then drops `kwargs`. So
     a token in there dies at the right moment. The caller keeps the result, or drops it to cancel.
@@ -101,7 +101,7 @@ class Mode(TorchDispatchMode):
 
 
 class Calling(Mode):
-    """Its handler makes each ATen call, given the op, its arguments and its keywords."""
+    """A mode whose handler makes each ATen call, given the op, its arguments and its keywords."""
 
     def __init__(self, handler: Callable[[Any, Any, Any], Any]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -113,11 +113,11 @@ class Calling(Mode):
 
 
 class Floor(TorchDispatchMode):
-    """It stands for the kernels, so it stays on where other modes are turned off."""
+    """The lowest mode. It replaces the kernels in a dry run, so it stays on when others go off."""
 
 
 _floors: list[Floor] = []
-"""Those of all threads."""
+"""The `Floor` modes that are on in any thread."""
 
 
 @contextlib.contextmanager
@@ -139,7 +139,7 @@ def without_modes_but_floor() -> contextlib.AbstractContextManager[Any]:
 
 @contextlib.contextmanager
 def suspended(*, keeps_floor: bool = True) -> Iterator[None]:
-    """No mode that is on now sees what runs inside. New ones and tensor subclasses work."""
+    """Hides the code inside from the modes that are on now. New modes and subclasses still work."""
     hidden = list(DISPATCH_MODES)
     try:
         DISPATCH_MODES.replace_with([e for e in hidden if keeps_floor and isinstance(e, Floor)])
@@ -163,18 +163,18 @@ def pop_saved_hooks() -> None:
 
 
 def without_saved_hooks() -> contextlib.AbstractContextManager[Any]:
-    """Autograd keeps its own tensors, whatever hooks are on outside."""
+    """Makes autograd save real tensors inside, whatever saved-tensor hooks are on outside."""
     return torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
 
 
 def are_checkpoints(hooks: Hooks | None) -> bool:
-    """Whether they are those of `torch.utils.checkpoint` with `use_reentrant=False`."""
+    """Whether the hooks are those of `torch.utils.checkpoint` with `use_reentrant=False`."""
     name = getattr(hooks[0], "__qualname__", "") if hooks else ""
     return name.startswith("_checkpoint_hook.")
 
 
 def is_being_traced() -> bool:
-    """By `torch.export`, `make_fx` or TorchScript, on this thread."""
+    """Whether `torch.export`, `make_fx` or TorchScript is tracing on this thread."""
     has_mode = any(torch._C._get_dispatch_mode(key) is not None for key in _TRACING_MODES)
     return has_mode or torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
 
@@ -184,7 +184,7 @@ def is_in_backward() -> bool:
 
 
 def is_running(frame: types.FrameType) -> bool:
-    """Python refuses to clear a frame that is running, and has no other way to tell."""
+    """Whether a frame is running. Python's only sign of that is that it refuses to clear one."""
     try:
         frame.clear()
     except RuntimeError:
@@ -193,20 +193,20 @@ def is_running(frame: types.FrameType) -> bool:
 
 
 def keywords_in(frame: types.FrameType) -> Any:
-    """A global pre-hook is not given a module's keywords, but the frame that calls it has them."""
+    """Reads a module call's keywords from its frame, since a global pre-hook is not given them."""
     return frame.f_locals["kwargs"]
 
 
 def never_compile(function: Callable[..., Any], *, inside: bool = True) -> None:
-    """Dynamo may inline it, but starts no graph in it or, with `inside`, in what it calls."""
+    """Keeps Dynamo from starting a graph in `function` or, with `inside`, in its callees."""
     below = _FrameAction.SKIP if inside else _FrameAction.DEFAULT
     set_code_exec_strategy(function.__code__, _FrameExecStrategy(_FrameAction.SKIP, below))
 
 
 class ExportPass:
-    """Under any global hook, Dynamo must inline strict export's wrapper, and would refuse to.
+    """Lets Dynamo inline strict export's wrapper, until `remove` is called.
 
-    It may until `remove` is called, which is when the hooks go.
+    Any global module hook forces Dynamo to inline that wrapper, which it would otherwise refuse.
     """
 
     _WRAPPER = "torch._dynamo.functional_export"
@@ -241,17 +241,20 @@ def plain_call(module: torch.nn.Module) -> Callable[..., Any]:
 
 
 def is_compiled_in_place(module: torch.nn.Module) -> bool:
-    """By `module.compile()`."""
+    """Whether `module.compile()` has been called."""
     return hasattr(module._compiled_call_impl, "_torchdynamo_orig_callable")
 
 
 def compiled_module(module: torch.nn.Module) -> torch.nn.Module | None:
-    """The one inside what `torch.compile` returned."""
+    """Returns the module inside a wrapper from `torch.compile`, or None for any other module."""
     return module._orig_mod if isinstance(module, OptimizedModule) else None
 
 
 def compiles_nothing(*, must: bool) -> contextlib.AbstractContextManager[Any]:
-    """Compiled functions run eagerly. Before PyTorch 2.16 that switch is for all threads."""
+    """Makes compiled functions run eagerly on this thread.
+
+    Before PyTorch 2.16 the only switch is for all threads, so it is used only with `must`.
+    """
     on_this_thread = getattr(torch._dynamo.eval_frame, "_use_eager_on_nested_compile", None)
     if on_this_thread is not None:
         return on_this_thread()  # type: ignore[no-any-return]

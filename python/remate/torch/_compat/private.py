@@ -31,9 +31,9 @@ CAN_SWAP_DATA = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
 current_node = torch._C._current_autograd_node
 without_autocast = torch._C._DisableAutocast
 next_backward_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
-"""Autograd numbers its nodes as forward creates them."""
+"""Returns the number of the next autograd node. Nodes are numbered as forward makes them."""
 has_forward_gradients = torch._C._is_fwd_grad_enabled
-"""A custom Function's forward turns them off, which `no_grad` does not."""
+"""Whether forward-mode gradients are on. A custom Function turns them off, unlike `no_grad`."""
 
 
 def tensors_in(structure: Any) -> list[torch.Tensor]:
@@ -53,40 +53,40 @@ def storage_id(tensor: torch.Tensor) -> int:
 
 
 def tensor_count(storage: torch.UntypedStorage) -> int:
-    """Of those that use it."""
+    """The number of tensors that use the storage."""
     return int(storage_use_count(storage._cdata)) - 1
 
 
 def swap_data(storage: Any, other: torch.UntypedStorage) -> None:
-    """Every tensor of each storage then has the other's memory."""
+    """Swaps the memory of two storages, for every tensor that uses either."""
     storage._swap_data_ptr_(other)
 
 
 def storage_at(address: int, size: int, device: torch.device) -> torch.UntypedStorage:
-    """It does not own that memory."""
+    """Returns a storage over existing memory, which it does not own."""
     made: Any = torch._C._construct_storage_from_data_pointer(address, device, size)
     return made  # type: ignore[no-any-return]
 
 
 def as_subclass(kind: Any, tensor: torch.Tensor) -> torch.Tensor:
-    """Without calling its constructor."""
+    """Wraps the tensor in the subclass `kind`, without calling its constructor."""
     return torch.Tensor._make_subclass(kind, tensor)  # type: ignore[no-any-return]
 
 
 def rebuilt(tensor: Any, change: Callable[[Any], Any]) -> torch.Tensor:
-    """A tensor subclass that names its inner tensors, with each of them changed."""
+    """Rebuilds a tensor subclass with `change` applied to each of its inner tensors."""
     names, context = tensor.__tensor_flatten__()
     inner = {name: change(getattr(tensor, name)) for name in names}
     return tensor.__tensor_unflatten__(inner, context, tensor.shape, tensor.stride())  # type: ignore[no-any-return]
 
 
 def selecting_everything() -> contextlib.AbstractContextManager[Any]:
-    """On the meta device, a mask is then taken to be true throughout."""
+    """A context in which meta kernels take every element of a mask to be true."""
     return _config.patch(meta_nonzero_assume_all_nonzero=True)  # type: ignore[attr-defined,no-any-return]
 
 
 def generator_id(generator: torch.Generator) -> int:
-    """An op is handed a new Python object for the same generator."""
+    """Identifies a generator. `id` would not, since an op gets a new Python object for it."""
     return int(generator._cdata)  # type: ignore[attr-defined]
 
 
@@ -95,7 +95,7 @@ def has_storage(tensor: torch.Tensor) -> bool:
 
 
 def inner_tensors(tensor: Any) -> list[torch.Tensor]:
-    """Of a tensor subclass that names them."""
+    """The tensors that a subclass names in `__tensor_flatten__`, if it has that method."""
     names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ()
     return [each for name in names if isinstance(each := getattr(tensor, name), torch.Tensor)]
 
@@ -145,12 +145,12 @@ def has_dynamic_shape(op: Any) -> bool:
 
 
 def version(tensor: torch.Tensor) -> int:
-    """Rises with each in-place change."""
+    """The tensor's version counter, which rises with each in-place change."""
     return 0 if tensor.is_inference() else int(tensor._version)
 
 
 def version_probe(tensor: torch.Tensor) -> torch.Tensor | None:
-    """An empty tensor that shares this one's version. It works inside a dispatch mode too."""
+    """Returns an empty tensor that shares the version counter, even inside a dispatch mode."""
     if tensor.is_inference() or tensor.is_quantized or tensor.is_nested:
         return None
     with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False):
@@ -160,7 +160,7 @@ def version_probe(tensor: torch.Tensor) -> torch.Tensor | None:
 
 
 def _element_kind(declared: Any) -> str:
-    """Of a list or an optional, that of what it holds."""
+    """The kind of a schema's type. For a list or an optional, it is the kind of the element."""
     inner = getattr(declared, "getElementType", None)
     return (
         _element_kind(inner())
@@ -171,7 +171,7 @@ def _element_kind(declared: Any) -> str:
 
 @functools.cache
 def typed_arguments(op: Any) -> list[tuple[str, str, bool]]:
-    """Each one's name and type, and whether the op writes to it. A higher-order op has none."""
+    """Each argument's name and type, and whether it is written. A higher-order op has none."""
     arguments = op._schema.arguments if hasattr(op, "overloadpacket") else ()
     return [
         (
@@ -184,7 +184,7 @@ def typed_arguments(op: Any) -> list[tuple[str, str, bool]]:
 
 
 def bare_function(op: Any) -> Callable[..., Any]:
-    """The same call, without a Python frame around it."""
+    """Returns a callable for the op that adds no Python frame."""
     return op._op if type(op) is torch._ops.OpOverload else op
 
 
@@ -208,23 +208,23 @@ def number_of(node: Any) -> int:
 
 
 def attach(node: Any, value: object) -> None:
-    """The node keeps it alive."""
+    """Keeps `value` alive for as long as the autograd node lives."""
     node.metadata.setdefault("remate", []).append(value)
 
 
 def runs_foreign_code(node: Any) -> bool:
-    """Whether it is a custom Function's, in Python or in C++."""
+    """Whether the autograd node belongs to a custom Function, in Python or in C++."""
     is_custom = node.name().startswith("torch::autograd::CppNode")
     return is_custom or isinstance(node, torch.autograd.function.BackwardCFunction)
 
 
 def function_name(node: Any) -> str:
-    """Two libraries may give their Functions the same name."""
+    """The node's name with its module, since two libraries may give Functions the same name."""
     return f"{getattr(node, '_forward_cls', type(node)).__module__}.{node.name()}"
 
 
 def input_shapes(node: Any) -> list[tuple[tuple[int, ...], torch.dtype]]:
-    """Of the gradients that an autograd node takes."""
+    """The shape and type of each gradient that an autograd node takes."""
     return [(tuple(each.shape), each.dtype) for each in node._input_metadata]
 
 
@@ -238,14 +238,14 @@ def _saved_names(kind: Any) -> list[str]:
 
 
 def packed_by(node: Any) -> list[Any] | None:
-    """What the hooks made of the tensors that an autograd node saved. None: it has freed them."""
+    """Returns a node's saved tensors as the hooks packed them, or None if it has freed them."""
     packed: list[Any] = []
     try:
         for name in _saved_names(node.__class__):
             slots = [slot.data for slot in tree_leaves(getattr(node, name)) if slot is not None]
             packed += [each for each in slots if each is not None]
             if len(slots) == 1 and slots[0] is None and name != "_raw_saved_tensors":
-                getattr(node, name.removeprefix("_raw"))  # it raises unless that was never there
+                getattr(node, name.removeprefix("_raw"))  # raises if it was saved and then freed
     except RuntimeError:
         return None
     return packed
@@ -274,14 +274,14 @@ def buffer_table(module: torch.nn.Module) -> dict[str, Any]:
 
 
 def has_running_state(module: torch.nn.Module) -> bool:
-    """Whether it has a buffer of the kind that forward updates, as BatchNorm has."""
+    """Whether the module has a buffer of the kind that forward updates, as BatchNorm has."""
     constants = getattr(module, "_non_persistent_buffers_set", ())
     buffers = module.named_buffers(recurse=False)
     return any(each.is_floating_point() and name not in constants for name, each in buffers)
 
 
 def add_own_hook(tensor: torch.Tensor, hook: Any) -> RemovableHandle:
-    """`torch.save` leaves it out without a warning, and `has_gradient_hooks` ignores it."""
+    """Adds a gradient hook that `torch.save` omits silently and `has_gradient_hooks` ignores."""
     hook.__torch_unserializable__ = hook.is_remates = True
     return tensor.register_hook(hook)  # type: ignore[no-any-return]
 
@@ -298,7 +298,7 @@ def has_gradient_hooks(tensor: torch.Tensor) -> bool:
 
 
 def has_backward_hooks(model: torch.nn.Module) -> bool:
-    """On one of its modules or parameters."""
+    """Whether any of the model's modules or parameters has a user's backward hook."""
     tables = (
         each._get_backward_pre_hooks() or any(each._get_backward_hooks())
         for each in model.modules()
@@ -308,7 +308,7 @@ def has_backward_hooks(model: torch.nn.Module) -> bool:
 
 @contextlib.contextmanager
 def below_autograd() -> Iterator[None]:
-    """Recorded ops already have their casts and their gradients' ops among them."""
+    """Turns off autograd and autocast, since recorded ops already include gradients and casts."""
     with torch.no_grad(), torch._C._DisableAutocast():
         yield
 
@@ -322,7 +322,7 @@ def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
 
 
 def add_step_hook(hook: Any) -> RemovableHandle:
-    """For every optimizer. `has_step_hooks` ignores it."""
+    """Adds a pre-hook to every optimizer's step. `has_step_hooks` ignores it."""
     hook.is_remates = True
     return register_optimizer_step_pre_hook(hook)
 
@@ -334,7 +334,7 @@ def bare_step(optimizer: torch.optim.Optimizer) -> Callable[[Any], Any]:
 
 
 def note_step(optimizer: Any) -> None:
-    """Schedulers warn if they see no step."""
+    """Marks the optimizer as having stepped, since a scheduler warns if it sees no step."""
     optimizer._opt_called = True
 
 
@@ -361,11 +361,11 @@ class ShardGroup:
     gathered: list[torch.Tensor]
     stays_gathered: bool
     holds_gradients: bool
-    """Whole ones, since they are not to be reduced yet."""
+    """Whether the group holds unsharded gradients, which are not to be reduced yet."""
 
 
 def shard_groups(module: Any) -> list[ShardGroup]:
-    """Of a module under `fully_shard`."""
+    """Describes the parameter groups of a module under `fully_shard`."""
     state = module._get_fsdp_state()
     groups = getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group])
     found = []

@@ -27,12 +27,12 @@ def profiler_is_on() -> bool:
 
 
 def start_profiler() -> None:
-    """The legacy profiler is per thread, starts at once and logs nothing."""
+    """Starts the legacy profiler, which is per thread, starts at once and logs nothing."""
     _enable_profiler_legacy(profiler_legacy.profile(profile_memory=True).config())
 
 
 def stop_profiler(records: list[Any]) -> None:
-    """The record goes into the list with no bytecode between, so an interrupt cannot lose it."""
+    """Appends the profiler's record with no bytecode in between, so an interrupt cannot lose it."""
     records.extend(itertools.starmap(_disable_profiler_legacy, [()]))
 
 
@@ -66,12 +66,12 @@ def place_in_backward() -> tuple[int, int | None]:
 
 
 def cuda_history_is_on() -> bool:
-    """CUDA must be initialised first."""
+    """Whether the CUDA allocator records its history. CUDA must be initialised first."""
     return bool(torch._C._cuda_isHistoryEnabled())
 
 
 def set_cuda_history(is_on: bool) -> None:
-    """It has no tracebacks, so it costs little. Turning it off also clears it."""
+    """Switches the history, which is cheap without tracebacks. Turning it off also clears it."""
     torch.cuda.memory._record_memory_history("all" if is_on else None, None, "python")
 
 
@@ -83,7 +83,7 @@ def cuda_changes(device: torch.device) -> list[int]:
 
 
 def settings_of_this_thread() -> Callable[[], contextlib.AbstractContextManager[None]]:
-    """Makes a new thread run ops as this one does. That thread must end afterwards."""
+    """Returns a context that copies this thread's settings to a new one, which must then end."""
     is_inference, has_grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
     casts = {
         kind: (torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind))

@@ -9,7 +9,7 @@ from remate.torch._compat import private
 
 
 def is_in_accelerate_loop() -> bool:
-    """Hugging Face's Trainer runs one."""
+    """Whether accelerate is iterating over a data loader, as under Hugging Face's Trainer."""
     state = sys.modules.get("accelerate.state")
     return bool(state and state.GradientState._shared_state and state.GradientState().in_dataloader)
 
@@ -20,7 +20,7 @@ def is_lightning(model: torch.nn.Module) -> bool:
 
 
 def accumulated_batches() -> list[list[torch.Tensor]]:
-    """Trainer fetches all the batches of an update at once, into a variable of its loop."""
+    """Reads from Trainer's frame the current update's batches, which it fetches all at once."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         is_trainers = frame.f_globals.get("__name__") == "transformers.trainer"

@@ -25,7 +25,7 @@ def _described(value: Any) -> Any:
 
 
 def _worst_routing(indices: torch.Tensor, scores: torch.Tensor, dim: int) -> None:
-    """Nearly all rows choose the same few, and the last ones see to it that each is chosen once."""
+    """Routes nearly all rows to the same experts, and the last few to each of the others."""
     count, choices = (
         scores.size(dim) if scores.dim() else 1,
         indices.size(dim) if indices.dim() else 1,
@@ -72,7 +72,7 @@ class DryDevice(modes.Floor):
         behaviour = self._behaviour(op, args, kwargs)
         is_pure = _ops.is_aten(op) and torch.Tag.nondeterministic_seeded not in op.tags
         is_small = behaviour.made_bytes <= MOST_KNOWN_BYTES or _ops.has_dynamic_shape(op)
-        # A mask that is known sets the size of what it selects, whatever that holds.
+        # A known mask fixes the size of what it selects, even from a hollow tensor.
         selects = (
             _ops.has_dynamic_shape(op)
             and len(inputs) > 1
@@ -90,7 +90,7 @@ class DryDevice(modes.Floor):
         return result
 
     def _selected(self, op: Any, args: Any, kwargs: Any) -> torch.Tensor:
-        """Of `tensor[mask]`. One byte for each element is enough to find its shape."""
+        """Returns a hollow `tensor[mask]`, finding its shape on booleans to save memory."""
         shape = op(
             torch.zeros((), dtype=torch.bool, device="cpu").expand(args[0].shape),
             *args[1:],

@@ -8,14 +8,14 @@ from torch.overrides import TorchFunctionMode
 
 
 def _dropout(x: torch.Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
-    """Its mask has one byte for each element."""
+    """Dropout as a GPU runs it, with a mask of one byte for each element."""
     if training and 0 < p < 1 and not inplace:
         return torch.native_dropout(x, p, True)[0]
     return functional.dropout(x, p, training, inplace)
 
 
 def _attention(*args: Any, **kwargs: Any) -> Any:
-    """The fused kernels draw their dropout as they go, where the CPU would hold all the weights."""
+    """Attention without dropout, which a GPU fuses but which makes the CPU hold all the weights."""
     kwargs.pop("dropout_p", None)
     args = (*args[:4], 0.0, *args[5:]) if len(args) > 4 else args
     return functional.scaled_dot_product_attention(*args, **kwargs)

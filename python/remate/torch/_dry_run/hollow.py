@@ -1,4 +1,4 @@
-"""Tensors whose values are not known. They all point to the same pages, which nothing writes to."""
+"""Hollow tensors, which have sizes but no known values. They share the same untouched pages."""
 
 import mmap
 import warnings
@@ -16,8 +16,8 @@ _CPU = torch.device("cpu")
 def _zero_pages(size: int) -> torch.Tensor:
     flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
     try:
-        pages = mmap.mmap(-1, size, flags)  # so that an extension's own kernel can write to them
-    except OSError:  # a limit on the process's data counts only the pages that can be written
+        pages = mmap.mmap(-1, size, flags)  # writable, in case an extension's kernel writes
+    except OSError:  # read-only pages do not count against a limit on the process's data
         pages = mmap.mmap(-1, size, flags, mmap.PROT_READ)
     with warnings.catch_warnings(action="ignore"):
         return torch.frombuffer(pages, dtype=torch.uint8)
@@ -28,7 +28,7 @@ class Hollows:
         self._zeros = torch.empty(0, dtype=torch.uint8, device=_CPU)
 
     def storage(self, size: int) -> torch.UntypedStorage:
-        """Code that reads it behind the dispatcher sees zeros."""
+        """Returns a hollow storage. Code that reads it behind the dispatcher sees zeros."""
         if size == 0:
             return torch.UntypedStorage(0, device=_CPU)
         if size > len(self._zeros):
@@ -38,11 +38,11 @@ class Hollows:
         return storage
 
     def tensor(self, layout: Layout, size: int | None = None, offset: int = 0) -> torch.Tensor:
-        """`size` is its storage's."""
+        """Returns a hollow tensor. `size` is the bytes of its storage."""
         return view_of(self.storage(layout.bytes if size is None else size), layout, offset)
 
     def forget(self, storage: torch.UntypedStorage) -> None:
-        """A write to this real one has been skipped."""
+        """Marks a real storage's values as unknown, because a write to it was skipped."""
         vars(storage).setdefault(_MARK, None)
 
     def is_known(self, tensor: torch.Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""What one call makes and takes: seen by running it on zeros if it is small, or else assumed."""
+"""Finds a call's results and cost, by running it on zeros if it is small, or else from rules."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -41,14 +41,14 @@ class Given:
 @dataclass(frozen=True)
 class Behaviour:
     results: Any
-    """With a Made or a Given for each tensor."""
+    """The call's results, with a `Made` or a `Given` in place of each tensor."""
     made_bytes: int
     workspace: int = 0
     seconds: float = 0
 
 
 def map_tensors(function: Callable[[Any], Any], value: Any, kind: Any = torch.Tensor) -> Any:
-    """An op's arguments and results nest in lists and tuples alone."""
+    """Maps over an op's arguments or results, which nest only in lists and tuples."""
     if isinstance(value, kind):
         return function(value)
     if isinstance(value, list | tuple):
@@ -58,7 +58,7 @@ def map_tensors(function: Callable[[Any], Any], value: Any, kind: Any = torch.Te
 
 
 def _call(op: Any, args: Any, kwargs: Any, change: Any, device: torch.device) -> Behaviour:
-    """Makes the call on changed tensors."""
+    """Makes the call with `change` applied to each tensor, and describes what it did."""
     args, kwargs = map_tensors(change, args), {k: map_tensors(change, v) for k, v in kwargs.items()}
     if _ops.is_aten(op) and private.takes_device(op):
         kwargs["device"] = device
@@ -93,7 +93,7 @@ def _run_on_zeros(op: Any, args: Any, kwargs: Any) -> Behaviour:
     written = set(map(id, effects.writes + effects.statistics))
 
     def stand_in(tensor: torch.Tensor) -> torch.Tensor:
-        if _ops.has_dynamic_shape(op) and tensor.dtype == torch.bool:  # the most that it selects
+        if _ops.has_dynamic_shape(op) and tensor.dtype == torch.bool:  # a full mask selects most
             return Layout.of(tensor).zeros().fill_(True)
         return Layout.of(tensor).zeros() if id(tensor) in written else tensor
 
@@ -108,7 +108,7 @@ def _has_blas_layout(matrix: torch.Tensor) -> bool:
 def _assumed_workspace(
     op: Any, inputs: Sequence[torch.Tensor], made: Sequence[Made], is_gpu: bool
 ) -> int:
-    """These are the copies that kernels are known to make."""
+    """Estimates a workspace from the copies that kernels are known to make."""
     kind, made_bytes = _ops.kind_of(op), sum(each.size for each in made)
     if not _ops.is_aten(op) or _ops.rule_of(op).has_erratic_workspace:
         return made_bytes + sum(each.nbytes for each in inputs)
@@ -145,7 +145,7 @@ def behaviour_of(op: Any, args: Any, kwargs: Any, is_gpu: bool) -> Behaviour:
         with private.selecting_everything():
             found = _call(op, args, kwargs, _on_meta, _META)
     except _FAILURES as error:
-        reason = str(error)  # its traceback would keep the tensors
+        reason = str(error)  # the error's traceback would keep the tensors
 
     made: list[Made] = []
     map_tensors(made.append, found and found.results, Made)

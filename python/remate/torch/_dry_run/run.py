@@ -27,7 +27,7 @@ _Result = TypeVar("_Result")
 
 
 class _JudgedError(Exception):
-    """Leaves the backward, which need not run."""
+    """Raised to leave `backward` once the step has been judged, since it need not run."""
 
 
 class _Engine(TapeEngine, Generic[_Result]):
@@ -42,7 +42,7 @@ class _Engine(TapeEngine, Generic[_Result]):
     def _plan_step(
         self, step: planning.Step, surroundings: int, is_usual: bool, has_guesses: bool
     ) -> _core.Plan:
-        """A custom Function's backward has to run once, as in training, to show what it takes."""
+        """Judges the step, unless a custom Function's backward must first run to show its cost."""
         if has_guesses and self.may_run_backward:
             self.loop.planner = quiet_planner(AMPLE_BYTES)
             return step.plan(surroundings, False)
@@ -52,7 +52,7 @@ class _Engine(TapeEngine, Generic[_Result]):
 
 @dataclass(frozen=True)
 class DryRun:
-    """A model whose tensors are hollow just now."""
+    """A model and its optimizer, whose tensors are hollow while the dry run lasts."""
 
     model: torch.nn.Module
     optimizer: Optimizer
@@ -61,7 +61,7 @@ class DryRun:
     costs: Costs
 
     def outside(self, function: Callable[..., _Result], *args: Any) -> _Result:
-        """For making a batch, whose tensors are to be real."""
+        """Calls `function` with the real kernels, as for making a batch."""
         with modes.suspended(keeps_floor=False):
             return function(*args)
 
@@ -73,7 +73,7 @@ class DryRun:
         is_exact: bool,
         judge: Callable[[planning.Step], _Result],
     ) -> _Result:
-        """`budget` decides how the step is split by rows."""
+        """Records a step and returns what `judge` makes of it. `budget` decides the tiling."""
         for may_run_backward in (True, False):
             loop = Loop([self.model], quiet_planner(budget), self.optimizer, 0)
             loop.stepping.stop_seeking()
@@ -106,8 +106,8 @@ class DryRun:
 def dry_run(
     model: torch.nn.Module, optimizer: Optimizer | str, target: torch.device
 ) -> Iterator[DryRun]:
-    """It leaves the model, the optimizer and the random state as they were."""
-    tick(target)  # it is measured on the real clock
+    """Makes the model hollow. It leaves the model, optimizer and random state as they were."""
+    tick(target)  # measure and cache the tick now, on the real clock
     hollows, simulation, is_gpu = Hollows(), Simulation(target), target.type == "cuda"
     stand_ins, device = StandIns(hollows), DryDevice(simulation, hollows)
     with contextlib.ExitStack() as stack:

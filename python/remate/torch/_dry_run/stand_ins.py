@@ -23,7 +23,7 @@ class StandIns:
     def __init__(self, hollows: Hollows) -> None:
         self._hollows = hollows
         self._made: dict[int, tuple[Any, Any]] = {}
-        """Each original, which keeps its id taken, with its stand-in."""
+        """Each original and its stand-in, by id. Holding the original keeps its id unique."""
         self._storages: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
 
     def _dense(self, tensor: torch.Tensor, keeps_values: bool) -> torch.Tensor:
@@ -50,7 +50,7 @@ class StandIns:
         return made.requires_grad_(tensor.requires_grad)
 
     def of(self, value: Any, depth: int = 0) -> Any:
-        """Objects that hold tensors, down to `depth`, are copied too."""
+        """Returns a value's stand-in. Objects that hold tensors are copied, down to `depth`."""
         if id(value) in self._made:
             return self._made[id(value)][1]
         if isinstance(value, torch.Tensor):
@@ -66,11 +66,11 @@ class StandIns:
         return made
 
     def batch(self, structure: Any) -> Any:
-        """Each call makes new ones, since forward may write to them."""
+        """Returns new stand-ins for a batch on each call, since forward may write to them."""
         return private.tree_map_only(torch.Tensor, StandIns(self._hollows).of, structure)
 
     def optimizer(self, given: Optimizer | str, model: torch.nn.Module, is_gpu: bool) -> Optimizer:
-        """It is only sized. By default a GPU's runs on all the parameters at once."""
+        """Returns an optimizer of the stand-ins, for sizing. A GPU's defaults to `foreach`."""
         trained = [each for each in model.parameters() if each.requires_grad]
         made = optimizers.given_or_named(given, trained)
         if not isinstance(given, str):
@@ -85,7 +85,7 @@ class StandIns:
 
 @contextlib.contextmanager
 def hollowed(model: torch.nn.Module, stand_ins: StandIns) -> Iterator[None]:
-    """Afterwards each module has its own attributes again, whatever forward has set."""
+    """Puts stand-ins in the model. Afterwards its attributes are restored, whatever forward set."""
     tables = [
         (own, dict(own)) for each in model.modules() for own in private.attribute_tables(each)
     ]
@@ -104,7 +104,7 @@ def hollowed(model: torch.nn.Module, stand_ins: StandIns) -> Iterator[None]:
 
 
 def quantise_weights(model: torch.nn.Module) -> None:
-    """Those of bitsandbytes are packed as they reach a device, which a meta model's have not."""
+    """Packs bitsandbytes' weights, which happens on moving to a device and so never on meta."""
     for module in model.modules():
         for name, weight in [*module.named_parameters(recurse=False)]:
             if type(weight).__module__.startswith("bitsandbytes") and weight.is_floating_point():

@@ -1,4 +1,4 @@
-"""What each of PyTorch's allocators did during a stretch of time, which is called a piece."""
+"""Reads what each of PyTorch's allocators did during a stretch of time."""
 
 import functools
 import os
@@ -21,17 +21,19 @@ def _peak_of(changes: Sequence[int]) -> int:
 
 
 class Piece(Protocol):
+    """An allocator's record over one stretch of time, in which no reading opens or closes."""
+
     def start(self) -> None: ...
 
     def finish(self) -> tuple[int, int]:
-        """The peak and the final level, above the level at the start.
+        """Returns the peak and the final level, both above the level at the start.
 
-        It may be called again, or after `start` was cut short.
+        It is safe to call this twice, or after `start` was interrupted.
         """
 
 
 class HostPiece:
-    """The CPU's allocator keeps no statistics, but reports to the thread's profiler."""
+    """Reads the CPU's allocator through the thread's profiler, since it keeps no statistics."""
 
     def __init__(self) -> None:
         self.place_in_backward = profiler.place_in_backward()
@@ -42,7 +44,7 @@ class HostPiece:
         profiler.start_profiler()
 
     def include(self, peak: int, change: int) -> None:
-        """Count, at this moment, what was read on another thread."""
+        """Adds, at this point of the record, a peak and a change that the profiler did not see."""
         self._at_marks.append((peak, change - peak))
         profiler.mark_profile()
 
@@ -54,7 +56,7 @@ class HostPiece:
 
 
 class _CachingPiece:
-    """The caching allocator's peak statistics are the user's, so this reads its history."""
+    """Reads the CUDA allocator's history, so as not to reset the user's peak statistics."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -72,7 +74,7 @@ class _CachingPiece:
             profiler.set_cuda_history(True)
 
     def _peak(self, allocated: int, freed: int) -> int:
-        """The history may have begun before this piece, whose part is the end that adds up."""
+        """The history may predate this piece, so only the tail that fits the counters is read."""
         changes = profiler.cuda_changes(self._device)
         first, unmatched = len(changes), allocated + freed
         while first and unmatched > 0:
@@ -80,7 +82,7 @@ class _CachingPiece:
             unmatched -= abs(changes[first])
         own = changes[first:]
         is_whole = not unmatched and sum(own) == allocated - freed
-        return _peak_of(own) if is_whole else allocated  # no peak is above all that was allocated
+        return _peak_of(own) if is_whole else allocated  # the total allocated bounds the peak
 
     def finish(self) -> tuple[int, int]:
         try:
@@ -109,14 +111,14 @@ def _warn_of_reset() -> None:
 
 
 class _AsyncPiece:
-    """cudaMallocAsync has no history and no counters: only the driver's level and its peak."""
+    """Reads the driver's level and peak, since cudaMallocAsync has no history and no counters."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._level = self._peak = self._catch_up()
 
     def _catch_up(self) -> int:
-        """Returns the level. Pieces on other threads get the peak too, before it is reset."""
+        """Returns the level, and passes the peak to every started piece before it is reset."""
         torch.cuda.synchronize(self._device)  # the driver releases blocks in stream order
         stats = torch.cuda.memory_stats(self._device)
         for piece in list(_started_async_pieces):

@@ -1,4 +1,4 @@
-"""Measures one call where it is made."""
+"""Measures the time and memory of one call, on its real arguments."""
 
 import functools
 import time
@@ -28,7 +28,10 @@ def measure(
 def time_again(
     device: torch.device, function: Callable[..., Any], args: Any, kwargs: Any
 ) -> tuple[Any, float, int]:
-    """A first run loads the kernel, and on the CPU the meter slows it. Only a GPU's has a peak."""
+    """Like `measure`, for a kernel that is warm. A real CPU run reports a peak of 0.
+
+    A first run is slow because it loads the kernel, and on the CPU also because of the meter.
+    """
     if device.type == "cuda" or simulation.thread.current:
         return measure(device, function, args, kwargs)
     timings: list[float] = []
@@ -42,7 +45,7 @@ def time_again(
 
 
 def tick(device: torch.device) -> float:
-    """The seconds of the smallest op. On a GPU the host works while kernels run, so it is 0."""
+    """Returns a tick: the seconds of the smallest op. It is 0 on a GPU, whose kernels hide it."""
     return 0 if devices.is_for_gpu(device) else _host_tick(device)
 
 

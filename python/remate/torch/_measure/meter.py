@@ -35,7 +35,7 @@ _LAUNCH_SECONDS = 5e-6  # no op is free, however short its kernel
 
 
 class Reading:
-    """Its figures are above the level at its start, and are complete once it is closed."""
+    """The peak and level of a `meter.read()` block, above its start. Both are final at its end."""
 
     def __init__(self) -> None:
         self.peak_bytes = 0
@@ -53,7 +53,7 @@ class Reading:
 
 
 class _Scope:
-    """A reading as the subject of a `with` statement."""
+    """The context manager that opens and closes a reading."""
 
     def __init__(self, meter: "Meter") -> None:
         self._meter, self._reading = meter, Reading()
@@ -87,15 +87,17 @@ class Meter:
 
     @property
     def can_read_here(self) -> bool:
-        """False if another profiler owns this thread's events, or if autograd does: when backward
-        returns it puts back the profiler that it found."""
+        """False if the thread's profiler is the user's, or was started outside this autograd node.
+
+        Backward puts back the profiler that it found, so ours cannot be restarted inside it.
+        """
         if self._device.type == "cuda" or self._simulation or not profiler.profiler_is_on():
             return True
         piece, place = self._piece, profiler.place_in_backward()
         return isinstance(piece, HostPiece) and piece.place_in_backward == place
 
     def read(self) -> _Scope:
-        """Use the result directly in a `with` statement."""
+        """Starts a reading. The result must go directly into a `with` statement."""
         if self.is_cancelled:
             raise KeyboardInterrupt
         if not self.can_read_here:
@@ -106,12 +108,12 @@ class Meter:
         return _Scope(self)
 
     def include(self, reading: Reading) -> None:
-        """The profiler sees one thread, so it is told what another allocated."""
+        """Adds another thread's reading, since the profiler sees only its own thread."""
         if isinstance(self._piece, HostPiece):
             self._piece.include(reading.peak_bytes, reading.level)
 
     def note(self, change: int) -> None:
-        """Of memory that the host's allocator does not manage."""
+        """Counts a change in host memory that PyTorch's allocator does not manage."""
         if isinstance(self._piece, HostPiece):
             self._piece.include(change, change)
 
@@ -195,7 +197,7 @@ class _Worker(Generic[_Result]):
             self._unfinished.acquire()
         except BaseException:
             # The call may change tensors and generators, so it must not outlive the interrupt.
-            self._meter.is_cancelled = True  # it stops at its next reading
+            self._meter.is_cancelled = True  # the worker stops at its next reading
             with self._busy:
                 self._errors.clear()
                 raise
@@ -206,9 +208,9 @@ class _Worker(Generic[_Result]):
 
 
 def where_readable(device: torch.device, function: Callable[[], _Result]) -> _Result:
-    """Call it on a thread whose allocations a meter can read.
+    """Calls `function` on this thread if a meter can read it, and otherwise on a new one.
 
-    Another thread gets this one's grad mode, autocast, CUDA device and stream, but not its Python
+    A new thread gets this one's grad mode, autocast, CUDA device and stream, but not its Python
     dispatch modes or saved-tensor hooks.
     """
     meter = meter_for(device)
@@ -221,7 +223,7 @@ def synchronize(device: torch.device) -> None:
 
 
 def _kernel_seconds(device: torch.device, function: Callable[[], object]) -> float:
-    """In a step the GPU has work queued, so the host's time to launch a kernel is hidden."""
+    """Times kernels behind a busy GPU, which hides the time to launch them, as a real step does."""
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     with torch.cuda.device(device):
         profiler.keep_gpu_busy(_LAUNCH_CYCLES)

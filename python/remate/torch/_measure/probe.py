@@ -22,7 +22,7 @@ _DIVISIONS = ("div", "floor_divide", "fmod", "remainder")  # an integer divisor 
 
 
 def key_of(node: Node) -> str:
-    """The same in every process."""
+    """Describes a node's call and layouts in a string that is the same in every process."""
     described = private.tree_map_only(Value, lambda value: value.layout, (node.args, node.kwargs))
     name = node.call if hasattr(node.call, "namespace") else getattr(node.call, "__name__", "")
     return re.sub(r" at 0x\w+", "", f"{name} {described} {len(node.reusable)}")
@@ -35,7 +35,7 @@ def _touched_bytes(node: Node) -> int:
 def lendable(
     residents: Mapping[Value, torch.Tensor], nodes: Sequence[Node]
 ) -> dict[Value, torch.Tensor]:
-    """Indices that the step changes, as by `clamp_`, may be out of range until it has done so."""
+    """The residents that a probe may borrow. Indices may be invalid until the step changes them."""
     written = {value.storage for node in nodes for value in node.writes}
     return {
         value: tensor
@@ -45,7 +45,7 @@ def lendable(
 
 
 def stand_in_arguments(node: Node, residents: Mapping[Value, torch.Tensor], filler: int) -> Any:
-    """Inputs are borrowed or shared where they can be, so a probe holds no more than a plan."""
+    """Makes a probe's arguments, borrowing or sharing them so as to hold no more than a plan."""
     shared: dict[Layout, torch.Tensor] = {}
     changed = node.writes + node.statistics + node.reusable[:1]
 
@@ -84,7 +84,7 @@ class _Output(NamedTuple):
 class _Finding:
     probe: Probe
     outputs: Sequence[_Output | None] = ()
-    """None stands for one that the kernel leaves undefined."""
+    """An entry is None if the kernel leaves that output undefined."""
 
 
 def _run(node: Node, arguments: Any, device: torch.device) -> _Finding:
@@ -102,14 +102,14 @@ def _run(node: Node, arguments: Any, device: torch.device) -> _Finding:
 
 
 def _obstacle(node: Node, device: torch.device, guessed: set[Value]) -> str | None:
-    """Why the op must not run on made-up values. No kernel has shown the `guessed` layouts."""
+    """Says why the op must not run on made-up values. `guessed` are outputs of unprobed ops."""
     if getattr(node.call, "namespace", "aten") != "aten":
         return "another library's op may have side effects"
     if not node.is_known and device.type != "cpu":
         # The CPU's kernels raise an exception. A GPU's trip an assertion that ends the context.
         return "made-up values may be invalid for it"
     if device.type != "cpu" and not guessed.isdisjoint(node.inputs):
-        # One may belong on the host, and a kernel that read it there would crash the process.
+        # A guessed input may belong on the host, where reading a GPU pointer would crash.
         return "its forward op could not be measured"
     if _touched_bytes(node) > devices.free_bytes(device):
         return "it alone needs more memory than is free"
@@ -117,7 +117,7 @@ def _obstacle(node: Node, device: torch.device, guessed: set[Value]) -> str | No
 
 
 def _fillers(node: Node) -> tuple[int, ...]:
-    """Zero is a valid index, and one a valid divisor or weight."""
+    """The values to try in a probe's inputs. Zero is a valid index, and one a valid divisor."""
     if not node.is_known:
         return 0, 1
     return (1,) if node.kind.rstrip("_") in _DIVISIONS else (0,)
@@ -166,9 +166,10 @@ def _apply(finding: _Finding, node: Node) -> list[Value]:
 
 
 def _check_unseen(wrong: Collection[Value], trace: Trace) -> None:
-    """Code that sees another layout makes other calls: `reshape` copies, or autograd casts.
+    """Raises if a value with a wrong fake layout is visible to the model's code or to autograd.
 
-    Only what a kernel saves for its own backward kernel is seen by none, such as a norm's mean.
+    Code that sees another layout makes other calls: `reshape` copies, or autograd casts. Only what
+    a kernel saves for its own backward kernel, such as a norm's mean, is invisible.
     """
     nodes = trace.forward + trace.backward
     seen = {*trace.outputs, *trace.gradients.values()}
@@ -204,7 +205,7 @@ def _complete(
         for each in drawn_on | {device}:
             forks.enter_context(devices.forked_random_state(each))
         for node in nodes:
-            key = key_of(node)  # anew, since an earlier finding may have corrected an input's type
+            key = key_of(node)  # not from `keys`: a finding may have corrected an input's type
             is_new = key not in findings
             finding = findings.get(key) or _measure(node, residents, device, guessed)
             findings[key] = finding
@@ -219,7 +220,7 @@ def _complete(
 
 
 class Prober:
-    """Remembers what it has measured, for later batches of another shape."""
+    """Probes a trace's ops, and remembers the findings for later batches of another shape."""
 
     def __init__(self) -> None:
         self._findings: dict[str, dict[str, _Finding]] = {}

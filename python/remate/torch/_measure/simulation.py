@@ -18,7 +18,7 @@ class Simulation:
         self._dead: list[weakref.ref[torch.UntypedStorage]] = []
 
     def catch_up(self) -> int:
-        """Returns the level."""
+        """Subtracts the storages that have died, and returns the level."""
         while self._dead:
             self.level -= self._sizes.pop(self._dead.pop())
         return self.level
@@ -52,7 +52,7 @@ thread = _Thread()
 
 @contextlib.contextmanager
 def simulating(simulation: Simulation | None) -> Iterator[None]:
-    """With None, the meters read the real allocator again."""
+    """Makes this thread's meters read `simulation`, or the real allocator if it is None."""
     outer = thread.current
     try:
         thread.current = simulation

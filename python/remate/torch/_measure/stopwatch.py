@@ -16,7 +16,7 @@ class Use:
     """What one call did to the allocator."""
 
     top_bytes: int
-    """Its peak, above the level at the start of the run."""
+    """The call's peak, above the level at the start of the run."""
     workspace: int
     kept_bytes: int
 
@@ -36,7 +36,7 @@ class Stopwatch:
             self._marks.append(time.perf_counter())
 
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Sets a mark as it starts."""
+        """Makes a call. Under `time` it marks the start, and under `weigh` it reads the memory."""
         if self._whole is None:
             self.mark()
             return function(*args, **kwargs)
@@ -59,7 +59,7 @@ class Stopwatch:
         return [end - start for start, end in pairs]
 
     def weigh(self, run: Callable[[], object]) -> list[Use]:
-        """Apart from `time`, because reading the allocator is slow."""
+        """Returns each call's memory. It runs apart from `time`, since the meter is slow."""
         self._uses = []
         try:
             with meter.meter_for(self._device).read() as self._whole:

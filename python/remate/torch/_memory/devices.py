@@ -28,7 +28,7 @@ def training_device(tensors: Iterable[torch.Tensor]) -> torch.device:
 
 
 def _target(device: torch.device) -> torch.device:
-    """A dry run's tensors are on the CPU, whatever it plans for."""
+    """Returns the device that is planned for. In a dry run that need not be the tensors' device."""
     return simulation.thread.current.target if simulation.thread.current else device
 
 
@@ -44,7 +44,7 @@ def with_index(device: torch.device) -> torch.device:
 
 
 def _default_blas_bytes(device: torch.device) -> int:
-    """With no GPU to ask, as for fake tensors, it is the largest of the defaults."""
+    """PyTorch's default size for a BLAS workspace, or the largest default if there is no GPU."""
     gpu = torch.cuda.get_device_properties(device) if torch.cuda.is_available() else None
     if torch.version.hip:
         return (128 if gpu is None or gpu.gcnArchName.startswith(("gfx94", "gfx95")) else 32) * _MIB
@@ -52,7 +52,7 @@ def _default_blas_bytes(device: torch.device) -> int:
 
 
 def _library_variable(suffix: str, rocm_libraries: Iterable[str]) -> str:
-    """ROCm has its own names for cuBLAS's environment variables, and CUDA's name comes first."""
+    """Reads a cuBLAS environment variable. On ROCm its other names count too, after CUDA's."""
     names = [f"{library}{suffix}" for library in ("CU", *rocm_libraries)]
     known = names if torch.version.hip else names[:1]
     return next((os.environ[name] for name in known if name in os.environ), "")
@@ -74,7 +74,7 @@ def _workspace_bytes(device: torch.device) -> tuple[int, int]:
 
 
 def _library_bytes(device: torch.device) -> int:
-    """PyTorch does not say whether it keeps or shares these workspaces, so all of them count."""
+    """Counts each thread's BLAS workspaces, since PyTorch does not say which are kept or shared."""
     return _BLAS_THREADS * sum(_workspace_bytes(device))
 
 
@@ -87,7 +87,7 @@ def rounding(device: torch.device) -> _core.Rounding:
 
 
 def rounding_bytes(tensors: Iterable[torch.Tensor]) -> int:
-    """The most that the allocator adds to these."""
+    """The most that the allocator's rounding adds to the size of these tensors."""
     parts = [
         part
         for each in tensors
@@ -98,7 +98,7 @@ def rounding_bytes(tensors: Iterable[torch.Tensor]) -> int:
 
 
 def stop_cudnn_trials(device: torch.device) -> bool:
-    """Returns whether they were on. They take whatever memory is free, on each thread anew."""
+    """Turns off `cudnn.benchmark`, whose trials take all free memory. Returns whether it was on."""
     if was_on := device.type == "cuda" and torch.backends.cudnn.benchmark:
         torch.backends.cudnn.benchmark = False
     return bool(was_on)
@@ -114,7 +114,7 @@ def free_bytes(device: torch.device) -> int:
 
 
 def kernel_setting(device: torch.device) -> str:
-    """What chooses an op's kernel and how its memory is read, besides its arguments."""
+    """Describes the settings that choose an op's kernel and how its memory is measured."""
     backends: Any = torch.backends  # its modules make their attributes as they load
     parts = [torch.__version__, torch.get_num_threads(), backends.mkldnn.enabled]
     parts += [torch.are_deterministic_algorithms_enabled(), backends.mkldnn.matmul.fp32_precision]
@@ -132,7 +132,7 @@ def forked_random_state(device: torch.device) -> AbstractContextManager[None]:
 
 
 def generator(device: torch.device | str) -> torch.Generator:
-    """The one that an op on `device` draws from by default. Meta draws nothing."""
+    """Returns the default generator of `device`. The meta device draws nothing, so any will do."""
     device = torch.device(device)
     if device.type in ("cpu", "meta"):
         return torch.default_generator

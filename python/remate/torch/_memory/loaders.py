@@ -1,4 +1,4 @@
-"""The batches that a trainer holds beside the one in hand."""
+"""The batches that a trainer holds beside the one that it is training on."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -11,13 +11,13 @@ from remate.torch._planning import distinct_bytes
 
 @dataclass(frozen=True)
 class Fetched:
-    """The most so far, so that a plan serves the later steps too."""
+    """The most batches fetched ahead so far, and the largest, so that plans serve later steps."""
 
     count: int = 0
     largest_bytes: int = 0
 
     def updated(self, models: Iterable[torch.nn.Module], device: torch.device) -> "Fetched":
-        """A trainer's loader is one ahead, to learn when the data ends."""
+        """Adds what is held now. A trainer's loader stays one batch ahead, to see the data end."""
         is_ahead = trainers.is_in_accelerate_loop() or any(map(trainers.is_lightning, models))
         batches = trainers.accumulated_batches() if is_ahead else []
         sizes = [distinct_bytes(each for each in own if each.device == device) for own in batches]
@@ -28,5 +28,5 @@ class Fetched:
 
     @property
     def refill_bytes(self) -> int:
-        """Between steps, a list of batches is still there while the next one is fetched."""
+        """The extra bytes between steps, when old batches are held while new ones are fetched."""
         return self.count * self.largest_bytes

@@ -23,7 +23,7 @@ from remate.torch._planning import OutlinePlanner, distinct_bytes
 
 _Module = TypeVar("_Module", bound=torch.nn.Module)
 FEW_OUTPUTS = 4
-"""A model that returns more returns a cache or hidden states, which the loss does not use."""
+"""With more outputs than this, some are taken for a cache or hidden states that no loss uses."""
 
 
 class AnyPass(Protocol):
@@ -35,23 +35,23 @@ class AnyPass(Protocol):
 
 @dataclass(frozen=True)
 class Company:
-    """What other passes have left in memory."""
+    """What a pass shares the memory with: the gradients and outputs that other passes have left."""
 
     has_gradients: bool
     passes: int
-    """Those that may still get a backward. Each keeps its batch, outputs and their gradients."""
+    """How many may still get a backward. Each keeps its batch, outputs and their gradients."""
     is_second: bool = False
-    """A later pass has had its backward, and autograd may be holding its gradients."""
+    """Whether a later pass has had its backward, so that autograd may be holding its gradients."""
     is_replay: bool = False
-    """Forward runs again, while the caller holds the outputs of its first run."""
+    """Whether forward is running again, while the caller holds the outputs of its first run."""
 
     @property
     def keeps_gradients(self) -> bool:
-        """A new gradient stays, unless it is added to an old one at once."""
+        """Whether new gradients stay in memory, instead of being added to old ones at once."""
         return not self.is_second and (self.passes > 0 or not self.has_gradients)
 
     def covers(self, later: "Company") -> bool:
-        """Whether a plan for this one holds, since gradients have at most been cleared."""
+        """Whether a plan for this company also holds for `later`, which has no more in memory."""
         return (
             not later.is_second
             and later.passes <= self.passes
@@ -61,10 +61,10 @@ class Company:
 
 @dataclass(frozen=True)
 class CrossEntropy:
-    """What that loss takes on a trace's outputs. Plans leave at least that much."""
+    """The memory of a cross-entropy on a trace's outputs. Plans leave any loss at least that."""
 
     copy_bytes: int
-    """It holds three such: the log-probabilities, their gradient and the output's gradient."""
+    """The size of each of three tensors: log-probabilities, their gradient and the output's."""
     label_bytes: int
 
     @staticmethod
@@ -80,6 +80,8 @@ class CrossEntropy:
 
 @dataclass(frozen=True)
 class Surroundings:
+    """The memory that the loop holds around a pass, such as weights and optimizer state."""
+
     held: list[torch.Tensor]
     """Weights and buffers."""
     set_aside: dict[str, int]
@@ -88,7 +90,7 @@ class Surroundings:
     """The optimizer state and gradients that exist now."""
 
     def resident_bytes(self) -> dict[str, int]:
-        """Each weight may have a gradient, which is rounded like it."""
+        """The resident bytes by name. A trained weight's rounding counts again for its gradient."""
         rounded = [*self.held, *(each for each in self.held if each.requires_grad)]
         rounding = {"the allocator's rounding": devices.rounding_bytes(rounded)}
         return {"weights": distinct_bytes(self.held), **rounding, **self.set_aside}
@@ -118,7 +120,7 @@ def _bytes_of(tensors: Iterable[torch.Tensor]) -> int:
 
 
 class Models(torch.nn.Module):
-    """Several under one budget. It keeps none of them alive."""
+    """Several models under one budget, as one module. It keeps none of them alive."""
 
     def __init__(self, members: Sequence[torch.nn.Module]) -> None:
         super().__init__()
@@ -170,7 +172,7 @@ class Loop:
 
     @property
     def teachers(self) -> list[torch.nn.Module]:
-        """Other modules that the steps use."""
+        """Modules outside the limit that the steps call, such as a teacher or a reference model."""
         return _living(self._teachers)
 
     def add_teacher(self, module: torch.nn.Module) -> None:
@@ -186,13 +188,13 @@ class Loop:
         living = [other for each in self._living if (other := each()) and not other.is_finished]
         self._living = list(map(weakref.ref, living))
         count = sum(other is not owner for other in living)
-        # Rounded up to a power of two, so that a growing number needs few plans.
+        # Round up to a power of two, so that a growing number of passes needs few plans.
         passes = count and 1 << (count - 1).bit_length()
         is_replay = owner is not None
         return Company(has_gradients, passes, is_replay and pending is not owner, is_replay)
 
     def note_ddp(self) -> bool:
-        """During forward, when DDP can be seen. Returns whether the model is in it."""
+        """Notes DDP's buckets, and returns whether DDP is in use, which only forward can see."""
         if (wrapper := distributed.ddp_around(self.model)) is not None:
             self._buckets[weakref.ref(wrapper)] = distributed.bucket_bytes(wrapper)
         return wrapper is not None
@@ -215,16 +217,16 @@ class Loop:
         self._living.append(self._pending)
 
     def resume_pass(self, owner: AnyPass, inputs: Sequence[torch.Tensor]) -> Company:
-        """At the start of its backward."""
+        """Returns the company of a pass that reruns its forward as its backward starts."""
         return self._company(inputs, owner)
 
     def settings(self) -> tuple[Any, ...]:
-        """Changes whenever the surroundings might, for the same company."""
+        """Returns a key that changes whenever `surroundings` might for the same company."""
         teachers = tuple(map(id, self.teachers))
         return self.stepping.settings(), self._bucket_bytes(), teachers, self.fetched
 
     def _weights(self, leaves: Sequence[torch.Tensor] = ()) -> list[torch.Tensor]:
-        """The models' own, and all those of their optimizers."""
+        """Returns the models' parameters, and all others that their optimizers update."""
         parameters = distributed.stored_parameters(self.model)
         self.stepping.seek([*parameters, *leaves])
         stepped = [each for own in self.stepping.living for each in optimizers.parameters_of(own)]
@@ -240,14 +242,14 @@ class Loop:
             self.offload.refresh(self, device)
 
     def is_accumulating(self, gradient_bytes: int) -> bool:
-        """Asked as each step opens. Only an optimizer shows when an update has been made."""
+        """Whether gradients await an update. It resets its flags, so ask once in each step."""
         has_updated, self._has_updated = self._has_updated, False
         has_gradients = gradient_bytes > 0 or self.has_loose_gradients
         self.has_loose_gradients = False
         return has_gradients and not has_updated and bool(self.stepping.living)
 
     def before_update(self, optimizer: Optimizer) -> None:
-        """One that was made after the latest plan must fit too, or nothing is updated."""
+        """Checks that an optimizer made after the latest plan fits, before it updates anything."""
         self._has_updated = True
         if self.stepping.has_met(optimizer):
             return
@@ -276,7 +278,7 @@ class Loop:
                 self.latest = plan, graph
 
     def surroundings(self, company: Company, leaves: Sequence[torch.Tensor]) -> Surroundings:
-        """The plan itself counts the gradients of `leaves`, if the company keeps them."""
+        """The gradients of `leaves` are left out, since the plan itself counts them."""
         parameters, weights = distributed.stored_parameters(self.model), self._weights(leaves)
         buffers = [each for each in self.model.buffers() if not is_lazy(each)]
         trainable = [each for each in weights if each.requires_grad and each.is_leaf]

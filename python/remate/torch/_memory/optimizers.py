@@ -20,12 +20,12 @@ from remate.torch._compat import modes, private
 from remate.torch._measure import meter
 from remate.torch._memory import devices
 
-# Each parameter's update depends on that parameter alone.
+# In these optimizers, each parameter's update depends on that parameter alone.
 _SEPARABLE = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop)
 _CPU_BYTES_A_SECOND, _GPU_BYTES_A_SECOND = 3e10, 1e12
 _TICKS_A_CALL = 3
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm")
-_STEPS, _STEPS_OF_A_WRAPPER = 2, 12  # Lookahead makes its copy of the weights after a few
+_STEPS, _STEPS_OF_A_WRAPPER = 2, 12  # Lookahead copies the weights only after a few steps
 
 
 def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
@@ -38,7 +38,7 @@ def inside(wrapper: object) -> list[Optimizer]:
 
 
 def unwrapped(optimizer: Any) -> Any:
-    """Without wrappers that have no state of their own, such as accelerate's and Lightning's."""
+    """Strips wrappers that have no state of their own, such as accelerate's and Lightning's."""
     inner = inside(optimizer)
     if len(inner) == 1 and "state" not in vars(optimizer):
         return unwrapped(inner[0])
@@ -59,7 +59,7 @@ def optimizer_class(name: str) -> Any:
 
 
 def optimizer_named(name: str, parameters: list[torch.Tensor]) -> Optimizer:
-    """One to size the user's by. SGD is taken to have momentum."""
+    """Makes an optimizer to size in place of the user's. SGD is taken to have momentum."""
     options = {"momentum": 0.9} if name.lower() == "sgd" else {}
     optimizer: Optimizer = optimizer_class(name)([{"params": parameters}], **options)
     return optimizer
@@ -78,7 +78,7 @@ def given(optimizer: object) -> Optimizer:
 
 
 def settings_of(optimizer: Optimizer) -> tuple[Any, ...]:
-    """Changes whenever the optimizer's memory might. A learning rate does not count."""
+    """Returns a key that changes whenever the optimizer's memory might, and not with `lr`."""
     return tuple(
         (
             tuple(map(id, group["params"])),
@@ -93,7 +93,7 @@ def settings_of(optimizer: Optimizer) -> tuple[Any, ...]:
 
 
 def state_bytes_of(optimizer: Optimizer, parameters: Sequence[torch.Tensor]) -> int:
-    """What these parameters have now."""
+    """The bytes of state that the optimizer holds for these parameters now."""
     tensors = private.tensors_in([optimizer.state.get(each) for each in parameters])
     return sum(_ops.bytes_of(each) or each.nbytes for each in tensors)
 
@@ -105,15 +105,17 @@ def whole_state_bytes(optimizer: Optimizer) -> int:
 
 @dataclass(frozen=True)
 class Footprint:
+    """The state that an optimizer keeps, and the workspace and work of one of its steps."""
+
     state_bytes: int = 0
     workspace: int = 0
     calls: int = 0
     touched_bytes: int = 0
     movable_bytes: int = 0
-    """Of the state, what can be offloaded."""
+    """The part of `state_bytes` that can be offloaded."""
 
     def __add__(self, other: "Footprint") -> "Footprint":
-        """Of one step after the other."""
+        """The footprint of this step followed by the other."""
         return Footprint(
             self.state_bytes + other.state_bytes,
             max(self.workspace, other.workspace),
@@ -123,7 +125,7 @@ class Footprint:
         )
 
     def seconds(self, device: torch.device, tick: float) -> float:
-        """An estimate, in which each call is a pass over its tensors."""
+        """Estimates the step's time, taking each call to be one pass over its tensors."""
         speed = _GPU_BYTES_A_SECOND if devices.is_for_gpu(device) else _CPU_BYTES_A_SECOND
         return _TICKS_A_CALL * tick * self.calls + self.touched_bytes / speed
 
@@ -138,7 +140,7 @@ def _apart(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class _Lifetimes(private.TorchDispatchMode):
-    """Logs each storage from its making until Python lets go of it."""
+    """Logs when each storage is made and when Python frees it."""
 
     def __init__(self, rounding: _core.Rounding) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -192,11 +194,11 @@ def _twin(parameter: torch.Tensor) -> torch.Tensor:
 
 
 def _shadow(optimizer: Optimizer, twins: dict[int, Any]) -> Optimizer:
-    """A fresh copy that has only the parameters with twins, and those in their place."""
+    """Copies the optimizer without its state, and with only `twins`, the meta copies of weights."""
     groups = []
     for group in optimizer.param_groups:
         own = [parameter for parameter in group["params"] if id(parameter) in twins]
-        # Meta tensors have no fused kernels, and the one-at-a-time form has the same state.
+        # Meta tensors have no fused kernels, and the unfused step has the same state.
         changes: dict[str, Any] = {key: False for key in ("fused", "capturable") if key in group}
         if "foreach" in group and group["foreach"] is None:
             changes["foreach"] = not group.get("fused") and private.defaults_to_foreach(own)
@@ -208,7 +210,8 @@ def _shadow(optimizer: Optimizer, twins: dict[int, Any]) -> Optimizer:
     memo: dict[int, Any] = {id(each): each for each in parameters_of(optimizer)} | twins
     memo |= {id(each): _shadow(each, twins) for each in inside(optimizer)}
     for key, value in vars(optimizer).items():
-        if key.endswith("_hooks"):  # a subclass's step may call its parent's, which runs these
+        # Drop the hooks: a subclass's step may call its parent's, which runs them.
+        if key.endswith("_hooks"):
             vars(shadow)[key] = {}
         elif isinstance(value, torch.nn.Module):  # a copy would double the weights
             raise UnsupportedError("it holds a module")
@@ -227,7 +230,7 @@ def _is_fused(optimizer: Optimizer) -> bool:
 
 
 def _workspace_of(op: Any, arguments: Any, device: torch.device) -> int:
-    """A kernel shows its temporaries only on real tensors."""
+    """Measures an op's workspace on real zeros, since meta tensors show no temporaries."""
     args, kwargs = private.tree_map_only(
         torch.Tensor, lambda each: torch.zeros_like(each, device=device), arguments
     )
@@ -237,13 +240,13 @@ def _workspace_of(op: Any, arguments: Any, device: torch.device) -> int:
 
 
 def footprint(optimizer: Optimizer, parameters: Sequence[torch.Tensor]) -> Footprint:
-    """What a step on these parameters holds, found by taking a few without any data."""
+    """Finds the footprint of a step on these parameters, by taking a few steps on meta tensors."""
     if not parameters:
         return Footprint()
     device = parameters[0].device
     lifetimes, drawn = _Lifetimes(devices.rounding(device)), random.getstate()
     try:
-        # `suspended` also takes this mode off again.
+        # Leaving `suspended` also pops `lifetimes`, even after an error.
         with (
             modes.suspended(),
             modes.compiles_nothing(must=True),
@@ -271,7 +274,7 @@ def footprint(optimizer: Optimizer, parameters: Sequence[torch.Tensor]) -> Footp
     usage = _core.replay_allocations(lifetimes.events)
     state = private.tensors_in([[*each.state.values()] for each in (shadow, *inside(shadow))])
     movable = sum({id(each): each.nbytes for each in state if is_movable(each)}.values())
-    if _is_fused(optimizer):  # its kernel passes over each tensor once, or over a dense copy
+    if _is_fused(optimizer):  # a fused kernel reads each tensor, or a dense copy of it, once
         copied = max((each.nbytes for each in parameters if not each.is_contiguous()), default=0)
         touched = usage.kept_bytes + 2 * sum(each.nbytes for each in parameters)
         return Footprint(usage.kept_bytes, copied, len(parameters), touched, movable)
@@ -280,7 +283,7 @@ def footprint(optimizer: Optimizer, parameters: Sequence[torch.Tensor]) -> Footp
 
 
 def steps_by_group(optimizer: Optimizer) -> bool:
-    """Whether its step is one loop over the groups, with each parameter updated by itself."""
+    """Whether `step` is one loop over the groups that updates each parameter by itself."""
     has_stock_step = private.bare_step(optimizer).__module__.startswith("torch.optim.")
     return has_stock_step and not inside(optimizer) and not isinstance(optimizer, torch.optim.LBFGS)
 

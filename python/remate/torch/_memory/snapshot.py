@@ -52,7 +52,7 @@ def _tables(model: torch.nn.Module, *stepping: Optimizer) -> list[dict[Any, Any]
 
 
 def _schedulers_of(stepping: Sequence[Optimizer]) -> list[LRScheduler]:
-    """An optimizer does not know its schedulers."""
+    """Finds the schedulers among all live objects, since an optimizer does not know its own."""
     found = (each for each in gc.get_objects() if issubclass(type(each), LRScheduler))
     return [e for e in found if optimizers.unwrapped(vars(e).get("optimizer")) in stepping]
 
@@ -79,7 +79,7 @@ def preserved(model: torch.nn.Module, *stepping: Optimizer) -> Iterator[Callable
                 table.update(entries)
             saved = torch.load(path, map_location="cpu", mmap=True, weights_only=True)
             for tensor, value in zip(tensors, saved, strict=True):
-                # An expanded tensor cannot be written to, by the step either.
+                # An expanded tensor cannot be written to, so the step has not changed it.
                 if 0 not in tensor.stride() or tensor.numel() == 1:
                     tensor.data.copy_(value)
             for tensor, gradient in gradients:

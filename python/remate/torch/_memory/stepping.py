@@ -23,7 +23,10 @@ def _kinds(kind: type) -> Iterator[type]:
 
 
 def _holders_of(wanted: set[int]) -> list[Optimizer]:
-    """PyTorch keeps no list of optimizers, and its hooks show one only after the first backward."""
+    """Finds the optimizers of these weights among all live objects, since PyTorch lists none.
+
+    A step hook would show an optimizer only after the first backward, too late for planning.
+    """
     kinds = set(_kinds(Optimizer))
     found = {optimizers.unwrapped(each): None for each in gc.get_objects() if type(each) in kinds}
     return [
@@ -38,15 +41,15 @@ def _ids(optimizer: Optimizer) -> Iterable[int]:
 
 
 class Stepping:
-    """It keeps alive only an optimizer that it was given."""
+    """The optimizers that update a loop's weights. Only one that the user gave is kept alive."""
 
     def __init__(self, optimizer: Optimizer | str) -> None:
-        """A name stands in until a real one is found."""
+        """If `optimizer` is a name, that kind is planned for until a real one is found."""
         self._given = None if isinstance(optimizer, str) else optimizer
         self._name = optimizer if isinstance(optimizer, str) else "AdamW"
         self._known: list[weakref.ref[Optimizer]] = []
         self._met: list[weakref.ref[Optimizer]] = []
-        """Those that were seen to step, on any weights."""
+        """The optimizers that were seen to step, whether or not on this loop's weights."""
         self._has_found = False
         self._may_seek = True
         self._sought: set[int] = set()
@@ -58,7 +61,7 @@ class Stepping:
 
     @property
     def living(self) -> list[Optimizer]:
-        """A wrapper stands for those inside it."""
+        """The known optimizers that still exist, except those inside a known wrapper."""
         known = [each for reference in self._known if (each := reference()) is not None]
         inner = [each for outer in known for each in optimizers.inside(outer)]
         return [each for each in known if each not in inner]
@@ -67,14 +70,14 @@ class Stepping:
         return any(each() is optimizer for each in self._met)
 
     def meet(self, optimizer: Optimizer, weights: set[int]) -> bool:
-        """It is about to step. Returns whether it has any of these weights."""
+        """Notes an optimizer that is about to step. Returns whether it has any of `weights`."""
         self._met = [each for each in self._met if each() is not None] + [weakref.ref(optimizer)]
         if is_ours := not weights.isdisjoint(_ids(optimizer)):
             self._add([optimizer])
         return is_ours
 
     def turn_away(self, optimizer: Optimizer, planned: Footprint) -> None:
-        """Its step was refused, and will be again."""
+        """Forgets meeting an optimizer, so that its refused step is checked again next time."""
         self._met = [each for each in self._met if each() is not optimizer]
         self.planned = planned
 
@@ -86,8 +89,8 @@ class Stepping:
         self._may_seek = False
 
     def seek(self, weights: Iterable[torch.Tensor]) -> None:
-        """It searches once for each weight that learns and has no known optimizer."""
-        if any(each() is None for each in self._known):  # it may have a successor
+        """Searches, once for each weight, for the optimizers of trained weights that have none."""
+        if any(each() is None for each in self._known):  # a dead optimizer may have been replaced
             self._sought.clear()
             self._add([])
         learning = (each for each in weights if isinstance(each, torch.nn.Parameter))
@@ -98,17 +101,17 @@ class Stepping:
         self._sought |= wanted
         self._add(_holders_of(wanted))
         if len(self.living) > 1:
-            gc.collect()  # an earlier trainer's may be garbage
+            gc.collect()  # an earlier trainer's optimizer may be garbage
 
     def settings(self) -> tuple[Any, ...]:
-        """Changes whenever the footprint might."""
+        """Returns a key that changes whenever the footprint might."""
         return tuple((id(each), optimizers.settings_of(each)) for each in self.living)
 
     def state_count(self) -> int:
         return sum(len(own) for each in self.living for own in each.state.values())
 
     def state_bytes(self) -> int:
-        """What exists now."""
+        """The bytes of optimizer state that exist now."""
         return sum(map(optimizers.whole_state_bytes, self.living))
 
     def size(self, optimizer: Optimizer, weights: Sequence[torch.Tensor]) -> Footprint:
@@ -135,7 +138,7 @@ class Stepping:
         return self.size(optimizers.optimizer_named(self._name, list(weights)), weights)
 
     def shares(self, weights: Sequence[torch.Tensor]) -> list[tuple[Optimizer, list[torch.Tensor]]]:
-        """Each optimizer or else a stand-in, with those of the weights that it will step."""
+        """Pairs each optimizer, or a stand-in if there is none, with the weights it will update."""
         living = self.living
         if not living:
             return [(optimizers.optimizer_named(self._name, list(weights)), list(weights))]
@@ -147,7 +150,7 @@ class Stepping:
         def is_at_work(optimizer: Optimizer) -> bool:
             return any(map(self.has_met, [optimizer, *optimizers.inside(optimizer)]))
 
-        # Of several that have the same weights and have never stepped, only one is likely to.
+        # If optimizers share weights and none has stepped, count only the one with most state.
         living.sort(key=lambda each: -self.size(each, own_weights(each, set())).state_bytes)
         taken = {number for each in living if is_at_work(each) for number in _ids(each)}
         shares = []
@@ -157,8 +160,8 @@ class Stepping:
         return shares
 
     def footprint(self, weights: Sequence[torch.Tensor]) -> Footprint:
-        """Of all their steps, on those weights that learn."""
-        if not self.living:  # one that is made for each step is likely to be like the last
+        """The footprint of all the optimizers' steps on these trained weights."""
+        if not self.living:  # an optimizer made anew in each step is likely to be like the last
             self.planned = self.planned if self._has_found else self._stand_in(weights)
             return self.planned
         self.planned, self._has_found = Footprint(), True

@@ -1,6 +1,6 @@
-"""Runs without our dispatch modes the few calls and autograd nodes that any such mode would change.
+"""Runs the few calls and autograd nodes whose rounding a dispatch mode changes, with our modes off.
 
-The tape takes their results as given, and never repeats them.
+Such a call runs "apart". The tape takes its results as given, and never repeats it.
 """
 
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from remate.torch._compat import divergence, modes, private
 from remate.torch._tape.cleanup import Cleanup
 from remate.torch._tape.request import BACKWARD_CALLS, Request, nodes_from, request_of
 
-_COPIES_IN_A_NODE = 8  # of what it reads, which is more than any of those formulas holds
+_COPIES_IN_A_NODE = 8  # bounds such a node's peak, in multiples of the gradients that it makes
 
 
 def _leave_modes(*_: Any) -> None:
@@ -38,7 +38,7 @@ def _gradient_bytes(node: Any) -> int:
 
 
 def hook_nodes(request: Request, undo: Cleanup, recorder: _core.Recorder | None = None) -> None:
-    """For a backward under our modes. Autograd puts those back after each node."""
+    """Turns our modes off for the nodes that diverge. Autograd restores modes after each node."""
     for node in divergence.nodes_among(nodes_from(request)):
         undo.callback(node.register_prehook(_leave_modes).remove)
         if recorder is not None:
@@ -54,7 +54,7 @@ def _count(node: Any, undo: Cleanup, recorder: _core.Recorder, peak_bytes: int) 
 
 
 class Shield(TorchFunctionMode):
-    """For code that runs under our dispatch modes, but outside a tape's function mode."""
+    """Runs divergent calls apart, where our dispatch modes are on without our function mode."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

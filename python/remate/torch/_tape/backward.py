@@ -27,29 +27,29 @@ _NEARBY = 2  # an in-place op on a view makes up to three nodes
 _dense = functools.lru_cache(4096)(Layout.dense)
 
 SavedByNode = dict[Any, tuple[list[_core.Saved], list[Any]]]
-"""What each node saved on the tape, and what else."""
+"""For each node, its references into the tape and everything else that it saved."""
 
 
 class _Gradient(NamedTuple):
     storage: int
-    """Its position among the storages of all gradients."""
+    """The index of the gradient's storage in `_Flow.sizes`."""
     layout: Layout
     lazy_steps: int = 0
 
     @property
     def copied_bytes(self) -> int:
-        """By any op that reads it."""
+        """The bytes that a reader copies to apply a pending conjugation or negation."""
         return self.lazy_steps * self.layout.bytes
 
 
 @dataclass
 class _Stage:
-    """The storages of the gradients that one node reads and makes."""
+    """The storages of the gradients that one autograd node reads and makes."""
 
     gradients: list[int]
     made: list[int] = field(default_factory=list)
     workspace: int = 0
-    """Of the sums that autograd makes of its results."""
+    """Temporary bytes that autograd takes to add up the node's results and hand them to leaves."""
 
 
 def _is_leaf(node: Any) -> bool:
@@ -57,9 +57,10 @@ def _is_leaf(node: Any) -> bool:
 
 
 def _in_running_order(nodes: list[Any], edges: dict[Any, Sequence[Edge]]) -> list[Any]:
-    """The latest node runs first, of those that have all their gradients.
+    """Orders nodes as autograd runs them: the newest first, of those that have all their gradients.
 
-    A view whose base was written to gets a new node, which is later than that of its reader.
+    Sorting by number is not enough: a view whose base was written to gets a node that is newer
+    than its reader's.
     """
     places = {node: (-private.number_of(node), at) for at, node in enumerate(nodes)}
     missing = Counter(following for node in nodes for following, _ in edges[node])
@@ -74,7 +75,7 @@ def _in_running_order(nodes: list[Any], edges: dict[Any, Sequence[Edge]]) -> lis
 
 
 class Walk:
-    """The part of one backward that belongs to a tape."""
+    """The autograd nodes of one backward that belong to a tape, in the order in which they run."""
 
     def __init__(self, tape: Tape, request: Request, other_tapes: Iterable[Tape]) -> None:
         self.tape, self.request = tape, request
@@ -101,7 +102,7 @@ class Walk:
         )
         involved = set(map(self._owner, self._nodes))
         self.passes = [each for each in tape.passes if each in involved]
-        """Empty if this backward has nothing to do with the tape."""
+        """The passes that this backward reaches. It is empty if the tape is not involved."""
         self.guesses: list[Guess] = []
 
     def _owner(self, node: Any) -> Pass | None:
@@ -121,7 +122,7 @@ class Walk:
         return edge[0] in self._running or edge in (self.request.targets or ())
 
     def find_saved(self) -> SavedByNode | None:
-        """None if an earlier backward has freed some."""
+        """Returns what each node saved, or None if an earlier backward has freed any of it."""
         found: SavedByNode = {}
         for node in self._nodes:
             packed = private.packed_by(node)
@@ -132,7 +133,7 @@ class Walk:
             found[node] = ours, others
             if others:
                 self.tape.meet([*filter(torch.is_tensor, others)], self.passes[-1])
-        # Some nodes do not list what they saved. Theirs was packed about when they were made.
+        # Some nodes hide what they saved, so each gets the tensors packed when it was made.
         closed = {
             private.number_of(node): node for node in self._nodes if private.hides_saved(node)
         }
@@ -147,7 +148,7 @@ class Walk:
     def stages(
         self, saved: SavedByNode, cost_of: Callable[[Task], Cost]
     ) -> tuple[_core.Backward, list[torch.Tensor]]:
-        """The backward, and the leaves that get a gradient from it."""
+        """Describes the backward for the core, and lists the leaves that get a gradient."""
         device, backward = self.tape.device, _core.Backward()
         flow = _Flow({node: self._edges[node] for node in self._nodes}, self.request)
         self._seed(flow)
@@ -157,7 +158,7 @@ class Walk:
         for position, node in enumerate(self._nodes):
             given, number = flow.take(node), private.number_of(node)
             stage = _Stage([each.storage for each in given if each])
-            # Functions inside a custom Function take the numbers up to the next node's.
+            # The custom Functions nested in this one have the numbers up to the next node's.
             inner = numbers[
                 bisect.bisect_left(numbers, number) : bisect.bisect_left(numbers, ends[number])
             ]
@@ -197,7 +198,7 @@ class Walk:
         return backward, flow.leaves
 
     def _extra_workspace(self, number: int, given: Sequence[_Gradient]) -> int:
-        """A hook may return a new gradient, and a checkpoint makes its whole segment again."""
+        """Room for copies of gradients, as a hook may make, and for a checkpoint's second run."""
         size = sum(each.copied_bytes for each in given)
         if (owner := self._owners.get(number)) and number in owner.hooked:
             size += sum(each.layout.bytes for each in given)
@@ -214,14 +215,14 @@ class Walk:
         for edge in dict.fromkeys([*self.request.roots, *from_others]):
             tensor = given.get(edge)
             if edge[0] in own and tensor is not None and _ops.is_plain(tensor):
-                flow.seed(edge, Layout.of(tensor), 0)  # the caller holds it throughout
+                flow.seed(edge, Layout.of(tensor), 0)  # no bytes, since the caller holds it anyway
             elif edge[0] in own:
                 layout = gradient_layout(edge, device)
                 flow.seed(edge, layout, layout.bytes)
 
 
 class _Flow:
-    """The gradients on their way between nodes."""
+    """Simulates how gradients pass between nodes, to learn which storages are made and kept."""
 
     def __init__(self, edges: dict[Any, Sequence[Edge]], request: Request) -> None:
         self.sizes: list[int] = []
@@ -284,10 +285,10 @@ class _Flow:
             leaf = edge[0].variable
             self.leaves.append(leaf)
             stage.workspace = max(stage.workspace, gradient.copied_bytes)
-            if leaf.grad is not None and edge not in self._targets:  # it is added in place
+            if leaf.grad is not None and edge not in self._targets:  # added to `.grad` in place
                 self._holders[gradient.storage] -= 1
                 return
-            # It becomes `.grad` uncopied only if nothing else holds it, and its layout is right.
+            # Autograd copies the gradient for `.grad` if it is shared or has another layout.
             wanted = _dense(Layout.of(leaf)) if _ops.is_plain(leaf) else gradient.layout
             if self._holders[gradient.storage] > 1 or not gradient.layout.steps_like(wanted):
                 self._holders[gradient.storage] -= 1

@@ -11,16 +11,16 @@ _HOOKS: modes.Hooks = _core.pack_without_version, _core.unpack
 
 
 def call(tape: Tape, owner: Pass, function: Callable[[], Any]) -> Any:
-    """For a call under a checkpoint's hooks."""
+    """Makes a call that the model has put inside a non-reentrant `torch.utils.checkpoint`."""
     engine = tape.engine
     engine.must_record = True
     if not engine.survey.has_running_state:
         engine.loop.planner.note_checkpoints()
-        # Its own exit pops our hooks. Having saved nothing, it never runs its function again.
+        # The checkpoint's exit pops our hooks. It has saved nothing, so it recomputes nothing.
         modes.pop_saved_hooks()
         modes.push_saved_hooks(_HOOKS)
         return function()
-    # It may update running statistics a second time in backward, so it has to run as written.
+    # A checkpoint may update running statistics again in backward, so this one has to stay.
     marks, first = vars(modes.top_saved_hooks(True)[0]), private.next_backward_number()
     if "remate" not in marks:
         marks["remate"] = Segment(range(first, first), tape.made_bytes)

@@ -6,7 +6,7 @@ from typing import Any
 
 
 class Cleanup:
-    """Unlike ExitStack, it keeps a step that was interrupted. So each must be safe to do twice."""
+    """Like ExitStack, but it keeps an interrupted callback, so each must be safe to run twice."""
 
     def __init__(self) -> None:
         self._steps: list[Callable[[], Any]] = []
@@ -26,7 +26,7 @@ class Cleanup:
         while self._steps:
             try:
                 self._steps[-1]()
-            except Exception:  # it would fail again
+            except Exception:  # a failed callback would only fail again
                 self._steps.pop()
                 raise
             self._steps.pop()

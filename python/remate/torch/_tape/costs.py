@@ -1,4 +1,4 @@
-"""Measures calls when they are first met, and keeps the costs on disk."""
+"""Keeps the measured costs of a tape's calls and autograd nodes, in memory and on disk."""
 
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
@@ -20,23 +20,23 @@ class Gradient(NamedTuple):
     layout: Layout
     bytes: int
     storage: int
-    """Its number among the storages of the node's inputs, and then of its outputs."""
+    """The position of the first tensor with this storage, among the node's inputs and outputs."""
     lazy_steps: int = 0
-    """It may have yet to be conjugated and negated, and its reader does each on a copy."""
+    """How many of conjugation and negation are pending. A reader applies each to a copy."""
 
 
 class Cost(NamedTuple):
-    """Of an autograd node."""
+    """The time and memory that one run of an autograd node takes."""
 
     seconds: float
     peak_bytes: int
-    """Outputs included."""
+    """The most that the node allocates at once, its outputs included."""
     workspace: int = 0
     gradients: Sequence[Gradient | None] = ()
     guess: int = 0
-    """More workspace, if the node has yet to be seen to run."""
+    """Extra workspace to allow for a node that has not been measured yet."""
     key: Hashable = None
-    """Under which its cost will then be kept."""
+    """The key under which a guessed node's cost is to be kept, once it is measured."""
 
 
 def guess_output_bytes(op: Any, args: Any, kwargs: Any, input_bytes: int) -> int:
@@ -54,7 +54,7 @@ def guess_output_bytes(op: Any, args: Any, kwargs: Any, input_bytes: int) -> int
             named |= {"device": torch.device("meta")} if private.takes_device(op) else {}
             result = op(*positional, **named)
         except (RuntimeError, TypeError, ValueError, IndexError, AssertionError):
-            pass  # the size depends on data, as that of indices does, or the call is invalid
+            pass  # the output's size depends on data, or the call is invalid
         else:
             return sum(each.untyped_storage().nbytes() for each in _ops.tensors_among(result))
     return 8 * input_bytes
@@ -78,13 +78,13 @@ def _restored(seconds: float, peak: int, workspace: int, gradients: list[Any]) -
 
 
 class Costs:
-    """Those of autograd's nodes. The core has those of the calls, which are stored with them."""
+    """The costs of autograd's nodes. The core has those of ATen calls, and both go to disk here."""
 
     def __init__(self, *, is_real: bool = True) -> None:
-        """Those of a dry run stay out of the cache."""
+        """`is_real` is False in a dry run, whose costs must stay out of the disk cache."""
         self._is_real = is_real
         self._observed: dict[Hashable, Cost] = {}
-        """These are of other libraries' code, which may differ in the next run."""
+        """Costs seen in a real backward. Other libraries' code may change, so none is stored."""
         self._largest: dict[Hashable, tuple[int, tuple[int, ...]]] = {}
         self._known: dict[Hashable, Cost] = {}
         self._used: dict[Hashable, Cost] = {}
@@ -113,9 +113,9 @@ class Costs:
         self._largest[kind] = max(self._largest.get(kind, (0, ())), (cost.workspace, sizes))
 
     def guess_workspace(self, kind: Hashable, sizes: tuple[int, ...]) -> int | None:
-        """From a node of this kind, if it grows at most as the square of any of its tensors.
+        """Scales the workspace of a like node by the square of the most that any tensor has grown.
 
-        Their sum would not do, since a large weight hides how much the batch has grown.
+        The total size would not do, since a large weight hides how much the batch has grown.
         """
         if kind not in self._largest or len(sizes) != len(self._largest[kind][1]):
             return None
@@ -129,7 +129,7 @@ class Costs:
 
     @staticmethod
     def _entry(tape: Tape) -> tuple[str, list[str]]:
-        """It only says where to look. Each cost has a key of all that it depends on."""
+        """Names the cache entry. A loose name is safe, since each cost in it has an exact key."""
         step = tape.engine.survey.signature, tape.batch_shapes
         return devices.kernel_setting(tape.device), ["tape", repr(step)]
 

@@ -45,7 +45,7 @@ class TapeEngine:
         *,
         is_exact: bool = True,
     ) -> None:
-        """`on_change` follows a change to the model, and `on_backward` the choice of a plan."""
+        """`on_change` is called when the model changes, and `on_backward` once it has a plan."""
         self.loop, self._on_change, self._on_backward = loop, on_change, on_backward
         self.experience, self._costs = _core.Experience(), Costs()
         self.experience.set_offloader(loop.offload.offloader if loop.offload else None)
@@ -53,10 +53,10 @@ class TapeEngine:
         self.splitter = Splitter(is_exact, native.thread)
         self._peaks: dict[Any, int] = {}
         self.must_record = False
-        """The model does something that only the recorder's modes can handle."""
+        """Whether the model does something that needs recording even if all activations fit."""
         self.survey = self._new_survey()
         self._sketch: tuple[_core.Graph, torch.device] | None = None
-        """Of the first pass, with no loss and nothing probed, until a backward has been planned."""
+        """The first pass's graph, without loss or probes, for `latest` before any backward."""
         self._other_leaves: list[weakref.ref[torch.Tensor]] = []
         self._large_outputs: dict[str, int] | None = None
 
@@ -85,7 +85,7 @@ class TapeEngine:
     def begin_call(
         self, tape: Tape | None, batch: list[torch.Tensor], module: torch.nn.Module | None
     ) -> _core.Recorder:
-        """For a call of the model or of a part of it, or of a function that is no module."""
+        """Returns the recorder for a call of `module`, or of a plain function if that is None."""
         layer = "loss" if module is None else ""
         if tape is not None and not tape.is_resting and tape.is_source_of(batch):
             tape.is_wrapped |= self.loop.is_group and self.loop.note_ddp()
@@ -98,7 +98,7 @@ class TapeEngine:
         if tape is None:
             tape = Tape(self, self.survey.device_for(batch))
         else:
-            # A GAN's step goes on from the generator's graph, after the discriminator's backward.
+            # In a GAN the step goes on from the generator's graph after the critic's backward.
             if tape.is_resting and tape.has_history_of(batch) and tape.has_saved:
                 tape.is_resting = is_first = False
                 tape.note_gradients(census.gradient_bytes)
@@ -122,7 +122,7 @@ class TapeEngine:
         if loop.fetched.count:
             resident += loop.fetched.bytes(distinct_bytes(batch))
         weight_bytes = standing.sizes[0]
-        if loop.offload is not None:  # the core counts what can move
+        if loop.offload is not None:  # the core counts the movable tensors itself
             loop.refresh_offload(tape.device)
             resident -= loop.offload.resident_bytes
             weight_bytes -= loop.offload.inventory.weight_bytes
@@ -132,7 +132,7 @@ class TapeEngine:
         situation = hash((entry, census.gradients, census.modes))
         must_record = self.must_record or tape.is_sharded or modes.saved_hooks() is not None
         sizes = budget, resident, census.gradient_bytes
-        # A trainer's batches are counted already.
+        # Accumulation may hold earlier batches, but a trainer's are in `resident` already.
         accumulates = loop.is_accumulating(census.gradient_bytes) and not loop.fetched.count
         if not tape.open_step(batch, situation, *sizes, must_record, accumulates):
             self._costs.load(tape)
@@ -143,7 +143,7 @@ class TapeEngine:
         return standing
 
     def peak_of(self, tape: Tape, function: Callable[..., Any], args: Any, kwargs: Any) -> int:
-        """Of a call that has no effects and cannot be recorded, from a trial run of it."""
+        """Finds by a trial run the peak of a call that has no effects but cannot be recorded."""
         tensors = private.tensors_in((args, kwargs))
         key = function, *((each.shape, each.dtype) for each in tensors)
         if key not in self._peaks:
@@ -174,7 +174,7 @@ class TapeEngine:
     def _surroundings(
         self, tape: Tape, request: Request, census: _core.Census, standing: Standing
     ) -> int:
-        """Stands for all that a plan depends on besides the step's calls."""
+        """Hashes everything that a plan depends on besides the step's calls."""
         leaves = (each() for each in self._other_leaves)
         others = [*standing.other_weights, *(each for each in leaves if each is not None)]
         batches = self.loop.fetched, tape.count_earlier_steps(), self.teachers.peak_bytes
@@ -185,7 +185,7 @@ class TapeEngine:
         return hash((resident, gradients, request.signature(tape.first_node)))
 
     def plan_backward(self, tape: Tape, request: Request, others: Iterable[Tape]) -> Replay | None:
-        """None if there is nothing to plan. A refusal puts buffers and random state back."""
+        """Plans a backward that involves the tape. A refusal restores buffers and random state."""
         census, side_calls = self._census(), self.teachers.take(self, tape)
         if tape.is_recording:
             standing = self._count_residents(tape, census)
@@ -249,7 +249,7 @@ class TapeEngine:
             raise refusal from None
 
     def check_recorded(self, tape: Tape) -> None:
-        """For a backward that was recorded and has made `.grad`, since no other may follow."""
+        """Checks the budget after `backward(create_graph=True)`, which may be the step's last."""
         passes = tape.passes_of_step
         with _refusing_cleanly(tape, lambda: passes):
             tape.start_recording()

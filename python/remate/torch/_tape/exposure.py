@@ -16,7 +16,7 @@ _IS_LASTING: dict[Any, bool] = {
     vars(torch.Tensor)["__cuda_array_interface__"].__get__: True,
     **{getattr(torch.Tensor, name): True for name in _LASTING_NAMES},
 }
-"""A pointer is taken to serve one kernel, and an array or a storage to be kept."""
+"""Whether each call's result is taken to outlast one kernel, as an array or a storage does."""
 
 CALLS = {*_IS_LASTING, torch.Tensor.register_hook, torch.Tensor.retain_grad}
 

@@ -24,17 +24,17 @@ _DELETED = (
 
 
 class Guard:
-    """The parameters' hooks hold it, so it holds nothing of the model."""
+    """Hooks each trained parameter. Those hooks own the guard, so it refers to the model weakly."""
 
     def __init__(self, model: torch.nn.Module) -> None:
         self.is_off = False
         self._model = weakref.ref(model)
         self._handles: dict[int, RemovableHandle] = {}
         self._witness: tuple[torch.Tensor, int] | None = None
-        """What shares a weight's version, and that version at the latest backward."""
+        """An empty tensor that shares a weight's version, and its value at the latest backward."""
 
     def cover_parameters(self) -> None:
-        """Some may have been added, replaced or unfrozen."""
+        """Updates the hooks, since parameters may have been added, replaced or unfrozen."""
         model, earlier, self._handles = self._model(), self._handles, {}
         for parameter in model.parameters() if model is not None else ():
             handle = earlier.get(id(parameter))
@@ -51,7 +51,7 @@ class Guard:
             handle.remove()
 
     def note_backward(self) -> None:
-        """Until the next update, a penalty on the weights may have a backward of its own."""
+        """Allows further backwards until the next update, such as a weight penalty's own."""
         model = self._model()
         weights = model.parameters() if model is not None else ()
         trained = next((each for each in weights if each.requires_grad), None)
@@ -59,7 +59,7 @@ class Guard:
         self._witness = None if probe is None else (probe, private.version(probe))
 
     def _check(self, parameter: int, _gradient: Any) -> None:
-        for planned in [*scope.planned_weights.values()]:  # `any` is slower, for each gradient
+        for planned in [*scope.planned_weights.values()]:  # a loop is faster than `any` here
             if parameter in planned:
                 return
         if self.is_off:

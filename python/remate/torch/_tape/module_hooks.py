@@ -26,15 +26,15 @@ class Limited(Protocol):
     engine: TapeEngine
 
     def before_call(self, module: nn.Module) -> None:
-        """Some module of the model is about to go on the tape."""
+        """Called just before a module of the model goes on the tape."""
 
     def before_compiled_call(self, call: scope.Call) -> None:
-        """The user's `torch.compile` is about to run the model."""
+        """Called just before the user's `torch.compile` runs the model."""
 
 
 _limits: dict[weakref.ref[nn.Module], Limited] = {}
 _limited_ids: dict[int, object] = {}
-"""The same modules, in a form that Dynamo can read."""
+"""The ids of the modules in `_limits`, a form that Dynamo can read."""
 _direct_calls: list[object] = []
 _handles: list[RemovableHandle | modes.ExportPass] = []
 _lock = threading.RLock()
@@ -70,7 +70,7 @@ def remove(model: nn.Module) -> None:
 
 
 def _limit_over(module: nn.Module) -> Limited | None:
-    """That of the module itself, or else the latest of those that it is part of."""
+    """Returns the module's own limit, or else the latest limit on a model that contains it."""
     key = weakref.ref(module)
     over = (each for each in reversed([*_limits.values()]) if key in each.engine.survey.modules)
     return _limits.get(key) or next(over, None)
@@ -87,7 +87,7 @@ def _enter(module: nn.Module, args: Any) -> None:
     if torch.compiler.is_dynamo_compiling():
         is_users = not dynamo.state.is_running and not torch.compiler.is_exporting()
         if is_users and torch.is_grad_enabled() and id(module) in _limited_ids:
-            modes.break_graph()  # so this hook runs for real
+            modes.break_graph()  # so that this hook runs eagerly instead of being traced
         return
     recorder = native.thread.recorder
     if recorder is not None and recorder.enter(module, False):
@@ -128,7 +128,7 @@ def _engines() -> list[TapeEngine]:
 
 
 def _before_update(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
-    """Returns other arguments for the step, or None."""
+    """The pre-hook of every optimizer's step. Returns new arguments for the step, or None."""
     if torch.compiler.is_dynamo_compiling():
         return None
     loss_watch.end_all()
@@ -188,7 +188,7 @@ def _enter_wrapper(module: nn.Module, frame: types.FrameType) -> None:
 
 
 def _fetch_weights(module: nn.Module, frame: types.FrameType) -> None:
-    """Off the tape, offloaded weights come in a module at a time."""
+    """Loads a module's offloaded weights for a call that is not on the tape."""
     limited = _limit_over(module)
     offload = limited and limited.engine.loop.offload
     if offload and not modes.is_in_backward() and not modes.is_being_traced():
@@ -198,7 +198,7 @@ def _fetch_weights(module: nn.Module, frame: types.FrameType) -> None:
 
 
 def _enter_graphless(module: nn.Module, args: Any, frame: types.FrameType) -> None:
-    """It may be a teacher of a model that is training."""
+    """Watches a call that builds no graph, since it may be the teacher of a model in training."""
     if dynamo.state.is_running or modes.is_in_backward():
         return
     engines = [each for each in _engines() if any(own.training for own in each.loop.members)]
@@ -215,7 +215,7 @@ def _enter_graphless(module: nn.Module, args: Any, frame: types.FrameType) -> No
 
 @contextlib.contextmanager
 def watching_updates(engine: TapeEngine) -> Iterator[None]:
-    """For an engine with no limit, whose optimizer steps inside."""
+    """Lets an optimizer's step offload for `compile_step`, whose engine has no global hook."""
     loop = engine.loop
     if (offload := loop.offload) is None:
         yield
@@ -227,7 +227,7 @@ def watching_updates(engine: TapeEngine) -> Iterator[None]:
 
 
 def record_call(engine: TapeEngine, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """Puts a function's call on the tape. The engine's model needs no limit."""
+    """Puts a function's call on the tape, even if the engine's model has no limit."""
     token, outputs = object(), None
     try:
         _direct_calls.append(token)

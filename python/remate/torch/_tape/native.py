@@ -1,4 +1,4 @@
-"""What the core's recorder needs of PyTorch. It looks these names up in this module."""
+"""What the core's recorder needs of PyTorch. The core looks these names up in this module."""
 
 import functools
 import threading
@@ -68,7 +68,7 @@ class ParameterFacts:
 
 
 class OpFacts:
-    """From its schema and tags, and from the core's table."""
+    """What the recorder needs to know of an op, from its schema, its tags and the core's table."""
 
     def __init__(self, op: Any) -> None:
         rule, tags = _ops.rule_of(op), getattr(op, "tags", ())
@@ -107,7 +107,7 @@ describe_op = OpFacts
 
 
 def name_of(argument: object) -> str:
-    """All that a cost depends on, of an argument that is neither a tensor nor a number."""
+    """Describes, for the key of a cost, an argument that is neither a tensor nor a number."""
     is_choice = isinstance(
         argument, str | torch.dtype | torch.device | torch.layout | torch.memory_format
     )
@@ -125,7 +125,7 @@ def random_state(device: torch.device) -> int:
 def _call_rewound(
     generator: torch.Generator, then: torch.Generator, function: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
-    now = generator.clone_state()  # unlike its state, a copy of it takes no tensor memory
+    now = generator.clone_state()  # unlike `get_state`, this allocates no tensor
     try:
         generator.set_state(then.get_state())
         return function(*args, **kwargs)
@@ -134,7 +134,7 @@ def _call_rewound(
 
 
 def rewinder(effects: _ops.Effects, args: Any, kwargs: Any, owner: Pass) -> Callable[..., Any]:
-    """Returns a function that makes a call with the generator as it is now."""
+    """Returns a function that repeats a call with the generator rewound to its present state."""
     tensors = _ops.tensors_among(args)
     device = (kwargs or {}).get("device") or (tensors[0].device if tensors else "cpu")
     generator = effects.generator or devices.generator(device)

@@ -1,4 +1,4 @@
-"""Finds what an autograd node takes, by running it alone, or else guesses until it has run."""
+"""Finds an autograd node's cost by running it alone, or guesses the cost until the node has run."""
 
 import contextlib
 import functools
@@ -18,9 +18,9 @@ from remate.torch._tape.costs import Cost, Costs, Gradient
 from remate.torch._tape.rows import loss
 from remate.torch._tape.tape import Tape
 
-# Python nodes that hand their gradients on as they are. What their hooks hold is counted apart.
+# Python nodes that pass their gradients on unchanged. What their hooks hold is counted elsewhere.
 _PASS_THROUGH = ("BackwardHookFunction", "RegisterPostBackwardFunction", "_DDPSink", "_PassOn")
-_PROBE_TICKS = 3  # calling a node from Python takes that much longer than autograd does
+_PROBE_TICKS = 3  # the extra time, in ticks, of calling a node from Python
 _TILES_IN_A_PROBE = 4
 REENTRANT = "CheckpointFunctionBackward"
 
@@ -33,13 +33,13 @@ def gradient_layout(edge: tuple[Any, int], device: torch.device) -> Layout:
 
 @dataclass
 class Task:
-    """One run of an autograd node."""
+    """One run of an autograd node: the gradients that it gets and makes, and what it saved."""
 
     node: Any
     given: Sequence[Layout | None]
     saved: Sequence[_core.Saved]
     others: Sequence[Any]
-    """What it saved without the tape: tensors, and whatever the user's hooks made of some."""
+    """What the node saved outside the tape: tensors, or whatever the user's hooks packed."""
     wanted: Sequence[Layout | None]
     forward: Sequence[_core.FunctionUse]
     layer: str
@@ -57,7 +57,7 @@ class Task:
 
     @property
     def sizes(self) -> tuple[int, ...]:
-        """Of each tensor that it reads or makes."""
+        """The bytes of each tensor that the node reads or makes."""
         return *self.input_sizes, *(layout.bytes for layout in self.wanted if layout)
 
     @property
@@ -70,7 +70,7 @@ class Task:
 
 
 def assume(task: Task) -> Cost:
-    """Without running anything, and with no workspace."""
+    """Returns a cost from the layouts alone: the gradients' bytes, but no time or workspace."""
     name, given, wanted = task.node.name(), task.given, task.wanted
     if name.startswith(_PASS_THROUGH) and len(given) == len(wanted):
         pairs = enumerate(zip(given, wanted, strict=True))
@@ -86,14 +86,14 @@ def assume(task: Task) -> Cost:
 
 
 def _first_guess(task: Task) -> int:
-    """A backward in pieces makes its forward's temporaries again, and their gradients."""
+    """Guesses a workspace, as if backward remade forward's temporaries and their gradients."""
     made = sum(use.made_bytes for use in task.forward) if task.node.name() == REENTRANT else 0
     peak = max((use.peak_bytes for use in task.forward), default=0)
     return task.input_bytes + task.output_bytes + made + 2 * peak
 
 
 def _describe(tensor: object) -> object:
-    """All that a cost depends on."""
+    """Describes a saved object by all that a node's cost depends on."""
     if not isinstance(tensor, torch.Tensor):
         return type(tensor).__name__
     if _ops.is_plain(tensor):
@@ -130,10 +130,10 @@ def describe_gradients(inputs: list[Any], outputs: list[Any]) -> list[Gradient |
 
 
 class NodeProber:
-    """Its probes fire no hooks, and change no tensor and no generator."""
+    """Finds autograd nodes' costs. A probe fires no hook and changes no tensor or generator."""
 
     def __init__(self, costs: Costs, tape: Tape, forward_peak: int) -> None:
-        """Running forward again takes up to `forward_peak` more than is held now."""
+        """`forward_peak` is the most that running forward again adds to the memory held now."""
         self._costs, self._tape, self._forward_peak = costs, tape, forward_peak
         self._settings = kernels.settings()
         self._offload = tape.engine.loop.offload
@@ -159,7 +159,7 @@ class NodeProber:
         return self._guess(task, key)
 
     def _by_tile(self, task: Task) -> Cost:
-        """One tile stands for all, which also ran in forward, out of the tape's sight."""
+        """Scales up one tile's cost, and adds the forward tiles' time, which the tape never saw."""
         tiling, logits, device = task.node.tiling, task.saved[0].layout, self._tape.device
         rows = min(tiling.rows, logits.shape[0])
 
@@ -185,21 +185,21 @@ class NodeProber:
         )
 
     def _measure(self, task: Task) -> Cost | None:
-        """Zeros stand in for numbers, but not for indices, masks and seeds: those are made again.
+        """Probes a node, with zeros for dropped floats. Indices, masks and seeds are recomputed.
 
-        On a GPU an invalid one would end the context. A kernel that rejects zeros as numbers raises
-        an exception, and then gets the real ones.
+        An invalid index would destroy a GPU's context. A kernel that rejects zeros as floats only
+        raises, and is then given the real values. Returns None if the node still fails.
         """
         every = [each for each in task.saved if each.missing_bytes]
         missing_bytes = sum({each.cell: each.missing_bytes for each in every}.values())
         discrete = [each for each in every if not _ops.is_continuous(each.layout.dtype)]
-        # FSDP's weights are not there to make anything again.
+        # Under FSDP nothing can be recomputed now, since the weights are not gathered.
         choices = [[]] if self._tape.is_sharded else [discrete, every]
         for real in choices:
             size = missing_bytes + (self._forward_peak if real else 0)
             size += sum(layout.bytes for layout in task.given if layout)
             size += self._costs.guess_peak(task.node.name(), task.input_bytes, task.output_bytes)
-            # A weight that is away comes in for the probe.
+            # Offloaded weights are loaded for the probe, so they need room too.
             self._tape.make_room(size + (task.input_bytes if self._offload else 0))
             with contextlib.suppress(RuntimeError, IndexError, ValueError):
                 return self._probe(task, real)

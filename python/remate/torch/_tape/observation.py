@@ -1,7 +1,7 @@
 """Measures the autograd nodes that cannot run alone, in the first backward that has them.
 
-A custom Function's backward may count, draw or communicate, so it runs only when autograd says.
-That backward leaves it all the room that there is, and later ones are planned from what it took.
+A custom Function's backward may count, draw or communicate, so it runs only when autograd calls it.
+The first plan leaves it as much room as possible, and later plans use what it really took.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from remate.torch._tape.tape import Tape
 
 @dataclass(frozen=True)
 class Guess:
-    """A stage whose workspace is not known. It keeps nothing that autograd has saved."""
+    """An autograd node whose workspace is not known yet. It holds none of the saved tensors."""
 
     node: Any
     key: Hashable
@@ -30,7 +30,7 @@ class Guess:
     output_bytes: int
     is_in_checkpoint: bool
     from_end: int
-    """Its place among the graph's ops, counted from the last."""
+    """The node's position among the graph's ops, counted from the end."""
 
     @staticmethod
     def of(task: Task, cost: Cost, from_end: int) -> Guess:
@@ -43,7 +43,7 @@ class Observer:
         self._engine, self._device, self._costs = tape.engine, tape.device, costs
         self._tally: Tally | None = None
         self.workspaces: dict[int, int] = {}
-        """What the stages took beyond the graph's figures, by their places from its end."""
+        """The bytes that each node took beyond the graph's figure, by `Guess.from_end`."""
         self.handles = [handle for guess in guesses for handle in self._hook(guess)]
 
     def _hook(self, guess: Guess) -> list[Any]:
@@ -53,13 +53,13 @@ class Observer:
         return [guess.node.register_prehook(self._start), guess.node.register_hook(finish)]
 
     def close(self) -> None:
-        """A node may have raised."""
+        """Stops a measurement that was left open because its node raised."""
         tally, self._tally = self._tally, None
         if tally is not None:
             tally.stop()
 
     def _start(self, _: Any) -> None:
-        """Autograd puts the thread's modes back after each node, even one that raises."""
+        """Starts measuring a node. Autograd restores the modes afterwards, even if it raises."""
         self._tally = Tally(self._engine, self._device)
         self._tally.start()
 
@@ -72,7 +72,7 @@ class Observer:
             gradients = describe_gradients(inputs, outputs)
         made = {each.storage: each.bytes for each in gradients if each}
         made_bytes = sum(size for number, size in made.items() if number >= len(inputs))
-        # What a checkpoint has made again is counted for each node of its segment.
+        # What a checkpoint recomputes is already counted for each node of its segment.
         apart = max(made_bytes, tally.left_bytes) if guess.is_in_checkpoint else made_bytes
         workspace = max(0, tally.peak_bytes - apart)
         self.workspaces[guess.from_end] = max(0, workspace + made_bytes - guess.output_bytes)

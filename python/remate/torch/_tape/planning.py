@@ -1,4 +1,4 @@
-"""Describes a walked step to the core, with all that is resident, and has it planned."""
+"""Describes a recorded step to the core, with its backward and resident tensors, for planning."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -34,9 +34,9 @@ class Step:
     forward: _core.Forward
     leaves: list[torch.Tensor]
     own_bytes: int
-    """Of the tensors that exist already."""
+    """The bytes of the step's tensors that exist already."""
     with_movables: Callable[[_core.Movables | None], tuple[_core.StepGraph, _core.Forward]]
-    """Describes the same step, as it would be if it offloaded these."""
+    """Describes the same step as if it offloaded the given tensors, or nothing for None."""
 
     def find_plan(self, graph: _core.Graph, **options: Any) -> _core.Plan:
         batch_size = batch_size_of(self.tape.batch_shapes)
@@ -45,7 +45,7 @@ class Step:
         )
 
     def plan(self, surroundings: int, is_reusable: bool) -> _core.Plan:
-        """It also prepares the backward."""
+        """Chooses the step's plan, and prepares the tape's backward to follow it."""
 
         def find(request: _core.PlanRequest) -> _core.Plan:
             if request.wants_smallest:
@@ -70,22 +70,22 @@ class Step:
         return source.sketch(forward).plain_peak_bytes
 
     def smallest_with_offload(self) -> int | None:
-        """None if it offloads already, or cannot."""
+        """The smallest budget with offloading, or None if the step offloads already or cannot."""
         loop, device = self.loop, self.tape.device
         if loop.offload is not None or self.tape.is_sharded:
             return None
         found = take_inventory(
             loop.model, device, loop.stepping, loop.trained_weights(), 0, is_supposed=True
         )
-        found.core.bandwidth = _core.Bandwidth(1, 1, 1, 0)  # no peak depends on it
+        found.core.bandwidth = _core.Bandwidth(1, 1, 1, 0)  # any bandwidth gives the same peak
         source, forward = self.with_movables(found.core)
         return loop.planner.smallest(source.roomy_sketch(forward)).peak_bytes
 
 
 def describe(loop: Loop, walk: Walk, passes: list[Pass], costs: Costs | None) -> Step | None:
-    """None if an earlier backward has freed some of its graph, which autograd will say.
+    """Returns None if an earlier backward has freed part of the graph, which autograd will report.
 
-    Without `costs` nothing is run, and the nodes have no workspace.
+    Without `costs` no node is probed, and none has a workspace.
     """
     tape, weights = walk.tape, list(loop.model.parameters())
     if not passes or (saved := walk.find_saved()) is None:
@@ -94,12 +94,13 @@ def describe(loop: Loop, walk: Walk, passes: list[Pass], costs: Costs | None) ->
     prober = costs and node_costs.NodeProber(costs, tape, forward.workspace)
     backward, leaves = walk.stages(saved, prober or node_costs.assume)
     backward.has_wild_guess = bool(prober and prober.has_wild_guess)
-    if tape.is_sharded:  # FSDP's gradients are among the surroundings
+    if tape.is_sharded:  # `loop.surroundings` counts FSDP's gradients
         weights, leaves, backward.lasting = [], [], []
     around, held = loop.surroundings(ALONE, leaves), tape.holdings()
     gradients = gradient_bytes([*weights, *leaves])
     if any(node.name() == node_costs.REENTRANT for node in saved):
-        planned = set(map(id, leaves))  # its inner backward makes gradients out of sight
+        # A reentrant checkpoint's inner backward makes gradients that the walk cannot see.
+        planned = set(map(id, leaves))
         unseen = (each for each in weights if each.grad is None and id(each) not in planned)
         gradients += sum(each.nbytes for each in unseen if each.requires_grad)
     splitter = tape.engine.splitter
@@ -123,7 +124,7 @@ def describe(loop: Loop, walk: Walk, passes: list[Pass], costs: Costs | None) ->
     unit = tick(tape.device)
 
     def make_frame(offloads: bool) -> _core.Frame:
-        """The updates of a step that offloads have their own workspaces."""
+        """With offloading, each update has its own workspace, so the frame leaves that out."""
         return _core.Frame(
             type(loop.model).__name__,
             [*residents.items()],
@@ -142,7 +143,7 @@ def describe(loop: Loop, walk: Walk, passes: list[Pass], costs: Costs | None) ->
     own_bytes = around.owned_bytes + residents["weights"] + sum(existing.values()) + held.kept
     frame = make_frame(loop.offload is not None)
     if loop.offload is not None:
-        loop.refresh_offload(tape.device)  # the walk may have led to another optimizer
+        loop.refresh_offload(tape.device)  # the walk may have found another optimizer
         frame.use_offloader(loop.offload.offloader)
         own_bytes -= loop.offload.existing_bytes()
     source = _core.StepGraph(tape, backward, frame, forward)

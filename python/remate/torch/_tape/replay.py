@@ -1,4 +1,4 @@
-"""A backward that has its plan."""
+"""Makes a backward follow its plan."""
 
 import functools
 import warnings
@@ -40,13 +40,13 @@ class Replay:
                 self._handles.append(nodes[number].register_prehook(hook))
 
     def confirm(self, result: Any) -> None:
-        """Once backward has returned. The gradients that `grad` returns are the caller's."""
+        """Called after backward. What `grad` returns is counted, since the caller may hold it."""
         if gradients := private.tensors_in(result):
             self._tape.leave(gradients)
             self._tape.engine.loop.has_loose_gradients = True
 
     def end(self) -> None:
-        """It lets go of everything, since a traceback may keep this object."""
+        """Ends the backward and drops all references, since a traceback may keep this object."""
         if not vars(self):
             return
         for handle in self._handles:
@@ -60,7 +60,7 @@ class Replay:
 
 
 class FirstReplay(Replay):
-    """It has nodes that have never been seen to run, so it can still be refused when it is over."""
+    """A backward with nodes that are measured as they run, so it may be refused once it is over."""
 
     def __init__(
         self, step: Step, passes: list[Pass], plan: _core.Plan, walk: Walk, costs: Costs

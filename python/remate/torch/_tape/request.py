@@ -24,16 +24,16 @@ _signature = functools.cache(inspect.signature)
 class Request:
     roots: list[Edge]
     given: Sequence[torch.Tensor | None] = ()
-    """The caller's gradients, for the first roots."""
+    """The gradients that the caller supplies, in the order of `roots`."""
     targets: set[Edge] | None = None
-    """None: all the leaves."""
+    """The edges whose gradients are wanted, or None for all the leaves."""
     keeps_graph: bool = False
     creates_graph: bool = False
     refusal: str | None = None
-    """Why it cannot be planned."""
+    """The reason why this backward cannot be planned, if there is one."""
 
     def signature(self, first_node: int) -> tuple[Any, ...]:
-        """The same in each step that asks for the same."""
+        """Returns a key that is equal in all steps that make the same request."""
 
         def place(node: Any) -> int:
             return private.number_of(node) - first_node
@@ -52,7 +52,7 @@ class Request:
 
 
 def nodes_from(request: Request) -> dict[Any, Sequence[Edge]]:
-    """Each node's edges. A node comes after all those that it leads to."""
+    """Maps each reachable node to its edges. A node comes after all those that it leads to."""
     edges: dict[Any, Sequence[Edge]] = {}
     seen = set()
     stack: list[tuple[Any, Sequence[Edge] | None]] = [(node, None) for node, _ in request.roots]
@@ -75,7 +75,8 @@ def _listed(value: Any) -> list[Any]:
 
 def _edge(value: Any) -> Edge | None:
     if isinstance(value, torch.Tensor) and value.requires_grad:
-        if value.layout != torch.strided and value.is_leaf:  # it has no view to find its node by
+        # `get_gradient_edge` finds a leaf's node through a view, which a sparse tensor lacks.
+        if value.layout != torch.strided and value.is_leaf:
             with torch.enable_grad():
                 return value.clone().grad_fn.next_functions[0]  # type: ignore[union-attr]
         value = get_gradient_edge(value)
@@ -83,9 +84,9 @@ def _edge(value: Any) -> Edge | None:
 
 
 def request_of(function: Any, args: Any, kwargs: dict[str, Any]) -> Request | None:
-    """None if the call is invalid, which autograd will say."""
+    """Parses a call of `backward` or `grad`. An invalid one gives None, for autograd to report."""
     for name in ("inputs", "gradient", "grad_tensors", "grad_outputs"):
-        if inspect.isgenerator(kwargs.get(name)):  # autograd has yet to read it
+        if inspect.isgenerator(kwargs.get(name)):  # autograd must be able to read it after us
             kwargs[name] = tuple(kwargs[name])
     named = _signature(function).bind(*args, **kwargs).arguments
     outputs = _listed(args[0])

@@ -4,7 +4,8 @@
     loss(output, y)    The function mode turns them on for each call that touches the tape.
     loss.backward()    The function mode plans, runs backward with no mode on, and goes off.
 
-With room to spare a known step is not recorded. Only the hooks are on, to check its outline.
+A known step with room to spare is not recorded. Only the hooks are on, to check the sizes of what
+autograd saves. If those differ from the known step's, the step has "strayed" and recording starts.
 
 Ctrl-C skips a module's post-hook. So each call knows its frame, and is undone once that has ended.
 """
@@ -37,7 +38,7 @@ _core.connect_torch(native)
 _HOOKS: modes.Hooks = _core.pack, _core.unpack
 
 Handler = Callable[[Any, Any, Any], Any]
-"""Makes an ATen call, given the op, its arguments and its keywords."""
+"""A function that makes an ATen call, given the op, its arguments and its keywords."""
 
 planned_weights: dict[object, set[int]] = {}
 """For each planned backward that is under way on any thread, the ids of its model's parameters."""
@@ -51,9 +52,9 @@ class Call:
     frame: types.FrameType
     undo: Cleanup = field(default_factory=Cleanup)
     recorder: _core.Recorder | None = None
-    """Only the outermost call of a limited module has one."""
+    """Set only on the outermost call of a limited module."""
     listeners: list[Callable[[Any], None]] | None = None
-    """Only the outermost call that leaves no graph has these. They get its outputs."""
+    """Functions that get the outputs. Set only on the outermost call that builds no graph."""
 
 
 class _Thread(threading.local):
@@ -77,7 +78,7 @@ def push_call(subject: object, frame: types.FrameType) -> Call:
 
 
 def call_in(subject: object, frame: types.FrameType) -> Call:
-    """The one that the frame has already, or a new one."""
+    """Returns the call that was already pushed for this frame, or pushes a new one."""
     has_call = _thread.calls and _thread.calls[-1].frame is frame
     return _thread.calls[-1] if has_call else push_call(subject, frame)
 
@@ -93,7 +94,7 @@ def unwind() -> None:
     _thread.removal = None
     while _thread.calls and not modes.is_running(_thread.calls[-1].frame):
         _pop_call()
-    # An interrupted `suspended` puts its modes back late, when their call may be over.
+    # An interrupted `modes.suspended` may restore our modes after their call has ended.
     if not _thread.calls and modes.DISPATCH_MODES.size():
         for mode in modes.DISPATCH_MODES:
             if isinstance(mode, modes.Mode):
@@ -136,7 +137,7 @@ def tidy() -> None:
 
 
 def open_tape(call: Call, engine: TapeEngine, inputs: Any) -> _core.Recorder:
-    """Record until the call ends."""
+    """Puts `call` on the engine's tape, or on a new one, until the call ends."""
     _advice.check_context()
     tapes = _tapes()
     with modes.suspended():
@@ -149,14 +150,15 @@ def open_tape(call: Call, engine: TapeEngine, inputs: Any) -> _core.Recorder:
     call.undo.callback(setattr, recorder, "frame", None)
     call.undo.enter_context(modes.compiles_nothing(must=False))
     _turn_on()
-    if others:  # they must learn of writes
+    if others:  # the other tapes must learn of this call's writes
         engine.must_record = True
         recorder.tape.start_recording()
     _record(call.undo, recorder)
     if not recorder.tape.is_recording:
-        _enter_planned(call.undo, engine)  # a backward inside forward would go unseen
+        # A backward inside forward would go unseen here, so the guard must allow it.
+        _enter_planned(call.undo, engine)
         hide_function_mode(call.subject, call.frame)
-        # An op is under way when a hook sees a stray, so recording starts with the next function.
+        # A hook notices a stray in the middle of an op, so recording starts at the next function.
         recorder.on_stray = _turn_on
     return recorder
 
@@ -168,7 +170,7 @@ def _enter_planned(undo: Cleanup, engine: TapeEngine) -> None:
 
 
 def record_if_strayed(recorder: _core.Recorder) -> None:
-    """Inside the model, between two ops."""
+    """Starts recording if the step has strayed. Call it inside the model, between two ops."""
     call = next((each for each in _thread.calls if each.recorder is recorder), None)
     if call is not None and recorder.tape.has_strayed:
         recorder.tape.start_recording()
@@ -182,7 +184,7 @@ def _turn_on(mode: TorchFunctionMode | None = None) -> None:
 
 
 def hide_function_mode(subject: object, frame: types.FrameType) -> None:
-    """Until the call in that frame ends."""
+    """Turns our function modes off until the call in `frame` ends."""
     for mode in modes.FUNCTION_MODES:
         if isinstance(mode, _FunctionMode | apart.Shield):
             call_in(subject, frame).undo.callback(_turn_on, mode)
@@ -195,7 +197,7 @@ def _pop_hooks() -> None:
 
 
 def _record(undo: Cleanup, recorder: _core.Recorder) -> None:
-    """Hooks of the user's stay in charge, since they may change what is saved."""
+    """Activates the recorder. The user's saved-tensor hooks stay, since they may alter tensors."""
     undo.callback(setattr, native.thread, "recorder", None)
     native.thread.recorder = recorder
     undo.callback(_pop_hooks)
@@ -221,7 +223,7 @@ def _dispatch(undo: Cleanup, mode: "_Mode") -> None:
 
 
 class _Mode(modes.Mode):
-    """One that records, or that tells a tape of writes."""
+    """A dispatch mode that records calls, or that tells a tape of writes."""
 
 
 def _call_plainly(op: Any, args: Any, kwargs: Any) -> Any:
@@ -229,14 +231,14 @@ def _call_plainly(op: Any, args: Any, kwargs: Any) -> Any:
 
 
 class _RecordingMode(_Mode):
-    """For a tape that is alone. Its handler is the core's, so an op runs no Python code."""
+    """The mode for a thread with one tape. Its handler is the core's, so an op runs no Python."""
 
     def __init__(self, recorder: _core.Recorder) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.recorder = recorder
 
 
-# It is set afterwards, or PyTorch would wrap it in a Python function.
+# Set outside the class body, where PyTorch would wrap the handler in a Python function.
 _RecordingMode.__torch_dispatch__ = _core.dispatch_method()  # type: ignore[method-assign,assignment]
 
 
@@ -344,7 +346,7 @@ def _call_recorded(recorder: _core.Recorder, func: Any, args: Any, kwargs: dict[
 
 
 def _call_outside(tapes: Sequence[Tape], func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Code that has nothing to do with a tape runs as it would without Remate."""
+    """Makes a call outside the model. The call is recorded only if it continues a tape's step."""
     if modes.is_being_traced() or private.is_transformed() or modes.is_in_backward():
         return func(*args, **kwargs)
     with modes.without_function_modes():
@@ -377,7 +379,7 @@ def _call_outside(tapes: Sequence[Tape], func: Any, args: Any, kwargs: dict[str,
 
 
 def _pause(undo: Cleanup) -> None:
-    """For a backward that is called inside forward."""
+    """Pauses recording, for a backward that is called inside forward."""
     for mode in modes.DISPATCH_MODES:
         if isinstance(mode, _Mode):
             modes.DISPATCH_MODES.remove(mode)
@@ -394,7 +396,7 @@ def _pause(undo: Cleanup) -> None:
 def _record_backward(
     tapes: list[Tape], request: Request, func: Any, args: Any, kwargs: dict[str, Any]
 ) -> Any:
-    """One that builds a graph is more of forward, and is planned with that graph's backward."""
+    """Records a backward with `create_graph` as more of forward, for a later backward to plan."""
     token, recorder = object(), native.thread.recorder
     try:
         undo = push_call(token, sys._getframe()).undo
@@ -405,7 +407,7 @@ def _record_backward(
             apart.hook_nodes(
                 request, undo, recorder or tapes[-1].engine.recorder(tapes[-1], "loss")
             )
-        # The recorder, and the numbers of autograd's nodes, are this thread's.
+        # Stay on this thread, since the recorder and autograd's node numbers are thread-local.
         with torch.autograd.set_multithreading_enabled(False):
             result = func(*args, **kwargs) if recorder else _call_outside(tapes, func, args, kwargs)
     finally:

@@ -1,4 +1,4 @@
-"""What is known of a model between changes, since learning it anew would take much of a step."""
+"""Caches facts about a model until it changes, since finding them would take much of each step."""
 
 import weakref
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from remate.torch._tape.rows.splitter import Widths
 
 ALONE = Company(has_gradients=False, passes=0)
 FAST_PATHS = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
-"""In evaluation they have fused kernels, with other rounding, which any function mode turns off."""
+"""In evaluation these use fused kernels, with other rounding, unless a function mode is on."""
 
 
 def is_compiled(module: nn.Module) -> bool:
@@ -24,23 +24,23 @@ def is_compiled(module: nn.Module) -> bool:
 
 
 def _needs_python(module: nn.Module) -> bool:
-    """Whether the hooks must do more than note that it runs."""
+    """Whether the module hooks must do more for this module than note that it runs."""
     is_special = isinstance(module, (*FAST_PATHS, nn.DataParallel)) or is_compiled(module)
     return is_special or bool(private.buffer_table(module)) or distributed.is_sharded(module)
 
 
 @dataclass(frozen=True)
 class Standing:
-    """What is resident whatever the step does."""
+    """The memory that is resident whatever the step does."""
 
     other_weights: list[torch.Tensor]
-    """Those that the model does not list: FSDP's shards, a teacher's and the optimizers'."""
+    """Weights that the model does not list: FSDP's shards, a teacher's and the optimizers'."""
     sizes: tuple[int, ...]
     step_workspace: int
 
 
 class Survey:
-    """It holds nothing that would keep the model alive."""
+    """Facts about a model's modules and parameters. A survey does not keep the model alive."""
 
     def __init__(self, model: nn.Module) -> None:
         self.structure = _core.Census(model).structure

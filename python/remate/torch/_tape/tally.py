@@ -1,4 +1,4 @@
-"""Measures code that cannot be planned or run apart, while it runs for real."""
+"""Measures code that can be neither planned nor probed alone, while it runs for real."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class Tally:
-    """It counts what the thread's ops take from its start to its stop, workspace included."""
+    """Counts the memory and time of a thread's ops from `start` to `stop`, workspace included."""
 
     def __init__(self, engine: TapeEngine, device: torch.device) -> None:
         self._tape = Tape(engine, device)
@@ -24,13 +24,13 @@ class Tally:
         recorder = engine.recorder(self._tape, "", self._owner)
         self._mode = modes.Calling(recorder.tally)
         self.count = recorder.count
-        """Makes one ATen call, in place of `start`. Its inputs count too."""
+        """Makes and counts one ATen call and its inputs, for callers that do not use `start`."""
         self._shield, self._undo = Shield(), Cleanup()
         self.peak_bytes = self.left_bytes = self.input_bytes = 0
         self.seconds = 0.0
 
     def start(self, *, is_exact: bool = True) -> None:
-        """Without `is_exact`, it counts every call, and a few are rounded differently."""
+        """With `is_exact`, calls that a mode would round differently run apart, uncounted."""
         self._undo.enter_context(modes.compiles_nothing(must=False))
         if is_exact:
             modes.FUNCTION_MODES.insert(self._shield)

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 @dataclass
 class Segment:
-    """A checkpoint of the model's own that was left in place."""
+    """The autograd nodes and bytes of a model's own checkpoint that the plan did not replace."""
 
     nodes: range
     bytes_before: int
@@ -33,10 +33,10 @@ class Pass(_core.Pass):
     def __init__(self, tape: Tape, gradient_bytes: int) -> None:
         super().__init__(tape, gradient_bytes)
         self.tape: Tape | None = tape
-        """None once it has had a backward."""
+        """None once the pass has had a backward."""
         self.undo: Undo | None = Undo(tape.device)
         self.hooked: set[int] = set()
-        """This and the following are by the number of an autograd node."""
+        """The numbers of the nodes with a user's hook. `retained_bytes` has such keys too."""
         self.retained_bytes: dict[int, int] = {}
         self.segments: list[Segment] = []
 
@@ -46,7 +46,7 @@ class Pass(_core.Pass):
         self.drop_copies()
 
     def take_back(self) -> None:
-        """Puts buffers and random state back as they were before it."""
+        """Restores the buffers and the random state from before this pass."""
         if self.undo:
             self.restore_buffers()
             self.undo.apply()
@@ -57,7 +57,7 @@ class Tape(_core.Tape):
         super().__init__(engine.experience, devices.rounding(device))
         self.engine, self.device = engine, device
         self.is_wrapped = False
-        """DDP or FSDP runs code of its own around the model's."""
+        """Whether DDP or FSDP runs code of its own around the model's."""
         self.is_sharded = False
         self.batch_shapes: list[torch.Size] = []
         self._passes: list[weakref.ref[Pass]] = []
@@ -85,39 +85,39 @@ class Tape(_core.Tape):
         return owner
 
     def has_history_of(self, tensors: Sequence[torch.Tensor]) -> bool:
-        """Whether autograd's graph of one of them was made in this step."""
+        """Whether any of the tensors has an autograd node that was made in this step."""
         nodes = (each.grad_fn for each in tensors)
         return any(private.number_of(node) >= self.first_node for node in nodes if node is not None)
 
     def is_source_of(self, tensors: Sequence[torch.Tensor]) -> bool:
-        """Of what was made out of its sight, only the autograd nodes tell."""
+        """Whether a tensor comes from this tape. For an unrecorded one, its autograd node tells."""
         if self.has_made(tensors):
             return True
         return self.has_history_of(tensors) and (self.is_open or self.has_saved)
 
     def is_continued_by(self, tensors: Sequence[torch.Tensor]) -> bool:
-        """Whether a call on these, outside the model, belongs to the step."""
+        """Whether a call on these tensors, outside the model, belongs to the step."""
         if not torch.is_grad_enabled():
             is_real = not torch.is_inference_mode_enabled()
             return is_real and bool(self.pending) and self.is_source_of(tensors)
         return self.is_source_of(tensors) or (self.is_open and self.has_learning_weight(tensors))
 
     def hand_over(self, tensors: Sequence[torch.Tensor], owner: Pass) -> None:
-        """These leave the recorder's sight."""
+        """Ties tensors that go to the user's code to their pass, and watches them for writes."""
         for tensor in tensors:
             if tensor.grad_fn is not None:
                 private.attach(tensor.grad_fn, owner)
         self.watch(tensors)
 
     def take_back(self, passes: list[Pass]) -> None:
-        """For a refusal. It undoes the passes from the first of these on."""
+        """Undoes a refused step: the first of `passes`, and every pass after it."""
         every = self.passes
         for owner in reversed(every[every.index(passes[0]) :] if passes else []):
             owner.take_back()
         self.abandon()
 
     def abandon(self) -> None:
-        """An interrupt or a refusal has left it in an unknown state."""
+        """Gives the tape up, since an interrupt or a refusal has left it in an unknown state."""
         self.stop()
         for owner in self.passes:
             owner.finish()

@@ -1,6 +1,6 @@
-"""Counts the calls that serve a step without leaving a graph, such as a teacher's.
+"""Counts the calls that serve a step without building a graph, such as a teacher model's.
 
-They run as they would without Remate, and the allocator's meter reads them once for each size.
+They run as they would without Remate, and their peak is measured once for each size of input.
 """
 
 from __future__ import annotations
@@ -29,12 +29,14 @@ _ALL_THE_ROOM = 2**60
 
 @dataclass
 class SideCall:
+    """A module's call that builds no graph, and that may turn out to serve a training step."""
+
     module: weakref.ref[torch.nn.Module]
     inputs: list[tuple[weakref.ref[torch.UntypedStorage], int, int]]
-    """Each one's storage, with the start and the count of its bytes there."""
+    """Each input's storage, with the offset and the length of its bytes there."""
     batch_size: int | None
     looks_like_teacher: bool
-    """Evaluation is of a module that learns, and that is not training just now."""
+    """False for what looks like evaluation: a module with trainable weights in `eval()` mode."""
     during: weakref.ref[Pass] | None
     storages: list[weakref.ref[torch.UntypedStorage]] = field(default_factory=list)
     peak_bytes: int = 0
@@ -45,7 +47,7 @@ class SideCall:
             self.storages += [weakref.ref(each.untyped_storage()) for each in parts]
 
     def unread_inputs(self, tape: Tape) -> list[torch.Tensor]:
-        """As bytes, those that are still there and that the step has not counted whole."""
+        """Returns byte views of the inputs that still exist and that the tape has not counted."""
         found = []
         for reference, start, size in self.inputs:
             if (storage := reference()) is not None and tape.counted_bytes(storage) < size:
@@ -54,7 +56,7 @@ class SideCall:
         return found
 
     def shares_with(self, tape: Tape) -> bool:
-        """Whether the step has read one of its inputs or outputs."""
+        """Whether the step has read one of this call's inputs or outputs."""
         storages = (each() for each in self.storages)
         return any(each is not None and tape.counted_bytes(each) for each in storages)
 
@@ -62,7 +64,7 @@ class SideCall:
 class Teachers:
     def __init__(self) -> None:
         self.peak_bytes = 0
-        """The most that a call before a step has taken for it."""
+        """The highest peak of a call that served a step, but ran before the step began."""
         self._calls: dict[int, SideCall] = {}
         self._peaks: dict[int, list[tuple[list[int], int]]] = {}
         self._readings = 0
@@ -75,7 +77,7 @@ class Teachers:
         inputs: Any,
         undo: Cleanup,
     ) -> SideCall:
-        """`tape` is that of the step that is open."""
+        """Notes a call of `module` as it starts. `tape` is the open step's, if there is one."""
         with modes.suspended():
             tensors = private.tensors_in(inputs)
             shapes = [each.shape for each in tensors if not each.is_nested]
@@ -126,7 +128,7 @@ class Teachers:
         reading = undo.enter_context(reader.read())
 
     def take(self, engine: TapeEngine, tape: Tape) -> list[SideCall]:
-        """At backward. Returns the calls that may have served this step."""
+        """Returns the calls since the last backward that may have served this step."""
         if not tape.passes:
             return []
         calls, self._calls, self._readings = self._calls, {}, 0
@@ -146,7 +148,7 @@ class Teachers:
 
 
 def adopt(calls: Sequence[SideCall], tape: Tape, passes: Sequence[Pass]) -> None:
-    """Their weights count from now on. A pass without a backward, as in validation, has none."""
+    """Counts the called modules' weights from now on, unless their pass had no backward."""
     engine = tape.engine
     for call in calls:
         module = call.module()

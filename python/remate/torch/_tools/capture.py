@@ -30,7 +30,7 @@ from remate.torch._trace.update import add_update
 
 class _Capturer:
     class DoneError(Exception):
-        """Leaves the traced function before it has any effect."""
+        """Raised to leave the traced function before it has any effect."""
 
     def __init__(self, model: torch.nn.Module, optimizer: Optimizer | None, probe: bool) -> None:
         self.graph: _core.Graph | None = None

@@ -27,7 +27,7 @@ from remate.torch._trace.update import in_model_order
 
 
 class _Trial:
-    """What a check does alike for either entry point."""
+    """The part of a `Trial` that is the same for `compile_step` and `limit_memory`."""
 
     def __init__(
         self, model: torch.nn.Module, stepping: Sequence[Optimizer], restore: Callable[[], None]
@@ -53,7 +53,7 @@ class _Trial:
         return devices.free_bytes(self._device)
 
     def digest(self, tensor: object) -> bytes:
-        """A user's step may return anything as its loss."""
+        """Hashes a tensor's bytes. It takes any object, since a user's step may return anything."""
         if not isinstance(tensor, torch.Tensor):
             return repr(tensor).encode() if isinstance(tensor, float) else b""
         dense = tensor.detach().cpu().contiguous()
@@ -98,7 +98,7 @@ class _LimitTrial(_Trial):
         return self._limit.plan
 
     def batch_bytes(self) -> int:
-        """Known from the first step on. One that the function makes for itself is measured."""
+        """The latest step's inputs that still exist. A batch made in each step is measured."""
         return self._limit._enforcer.engine.experience.batch_bytes
 
 
@@ -109,7 +109,7 @@ class _StepTrial(_Trial):
         self.offload = step._offload
 
     def _on_batch(self, function: Callable[..., Any]) -> Train:
-        """Each step gets a copy, since a model may change its input in place."""
+        """Binds `function` to a copy of the batch, since a model may change its input in place."""
         args, kwargs = private.tree_map_only(
             torch.Tensor,
             lambda tensor: tensor.detach().clone().requires_grad_(tensor.requires_grad),

@@ -1,4 +1,4 @@
-"""Whether a step will fit, found without its memory."""
+"""Estimates whether a step will fit a budget, without allocating its tensors."""
 
 import dataclasses
 import functools
@@ -22,7 +22,7 @@ from remate.torch._trace.objective import Loss, check_arguments
 
 Budget = int | float | str
 Batch = tuple[Any, Any]
-# Of PCIe 4 and of an NVMe disk, in bytes a second.
+# The assumed speeds of PCIe 4 and of an NVMe disk, in bytes a second.
 _HOST_BANDWIDTH = _core.Bandwidth(2e10, 2e10, 2e10, 5e-6)
 _DISK_BANDWIDTH = _core.Bandwidth(2e9, 1e9, 1e11, 6e-5)
 
@@ -39,7 +39,7 @@ def target_of(model: torch.nn.Module, device: torch.device | str | None) -> torc
 
 
 def resolved(budget: Budget, target: torch.device) -> Budget:
-    """Free memory is read beforehand, since the hollow weights take none of it."""
+    """Checks the budget and turns "auto" into bytes, from the free memory before the dry run."""
     quiet_planner(budget)
     if str(budget).strip().lower() != "auto":
         return budget
@@ -82,7 +82,7 @@ class Estimator:
             return None
 
     def estimate(self, batch: Batch, budget: Budget, progress: Progress) -> _core.Estimate:
-        """A step is recorded again only for a budget under which it would be split otherwise."""
+        """Plans at "min", at `budget` and plainly, recording again only if the tiling differs."""
 
         def judge_plain(step: planning.Step) -> _core.Plan:
             return self._plan(step, AMPLE_BYTES)

@@ -79,7 +79,7 @@ def _quantise(model: Any, quantisation: Any, dtype: Any) -> None:
 
 
 def make_model(table: dict[str, Any], request: Request) -> Any:
-    """On the meta device, and of transformers' own classes alone."""
+    """Builds the model on the meta device, using only classes that ship with transformers."""
     table = dict(table)
     kind = table.pop("model_type")
     if kind not in transformers.CONFIG_MAPPING:
@@ -105,7 +105,7 @@ def make_model(table: dict[str, Any], request: Request) -> Any:
 
 
 def _batch(size: int, length: int) -> Batch:
-    """Several sequences are seldom of one length, and a mask with padding takes more memory."""
+    """Makes a batch with padding, as real batches have, since such a mask takes more memory."""
     ids = torch.ones(size, length, dtype=torch.int64)
     mask = torch.ones_like(ids)
     mask[1:, -1] = 0

@@ -55,7 +55,7 @@ def inference_records(
     steps: int,
     warmup: int,
 ) -> list[_core.OpRecord]:
-    """`model` gives the layers their names."""
+    """Profiles `call` op by op. `model` only gives the layers their names."""
     observer = _Observer(stopwatch)
     sequences = set()
 

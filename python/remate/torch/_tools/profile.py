@@ -22,7 +22,7 @@ from remate.torch._trace.objective import Loss, check_arguments
 
 
 class _WatchedPlanner(OutlinePlanner):
-    """Its plans pass each of their steps through the stopwatch."""
+    """A planner whose plans pass each op through the stopwatch."""
 
     def __init__(self, planner: Planner, stopwatch: Stopwatch) -> None:
         super().__init__(planner)

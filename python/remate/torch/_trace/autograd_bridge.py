@@ -26,24 +26,24 @@ from remate.torch._trace.tracing import Tangents
 
 @dataclass(frozen=True)
 class Variant:
-    """A plan for one region, one set of output gradients, and gradients present or absent."""
+    """A plan for one region, one set of output gradients and one `Company`."""
 
     planned: Planned
     lean: tuple[_core.Plan, _core.Graph]
-    """What it comes to if the caller has let go of the previous pass's outputs."""
+    """The same plan's figures if the caller has let go of the previous pass's outputs."""
     tangents: Tangents
     differentiable: list[bool]
     delivered: frozenset[int]
     """The inputs that get a gradient."""
     order: list[int]
-    """All inputs that need one, in the order of delivery."""
+    """All inputs that need a gradient, in the order in which autograd gets them."""
     written: list[int]
     """Inputs that forward changes and also depends on."""
     advanced: list[int]
-    """Running statistics."""
+    """Inputs that are running statistics, which forward updates."""
     generators: list[torch.Generator]
     read_later: list[int]
-    """Inputs, then outputs, that backward may read."""
+    """The positions, among the inputs and then the outputs, of tensors that backward may read."""
 
 
 class Pass:
@@ -87,7 +87,7 @@ class Pass:
         return outputs
 
     def evict(self) -> None:
-        """Free all that backward needs. If it comes after all, forward is run again."""
+        """Frees all that backward needs. If backward comes after all, forward runs again."""
         self._running, self._watched = None, []
 
     def begin_backward(self, gradients: Sequence[torch.Tensor | None]) -> None:

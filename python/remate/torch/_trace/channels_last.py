@@ -1,7 +1,7 @@
 """Keeps images channels-last between convolutions, which spares the CPU's kernels two copies each.
 
-It changes the rounding. Only ops that cannot tell the layout get it: a view, a random op or the
-caller sees the usual one.
+This changes the rounding. Only ops that work alike on any layout get channels-last images: a view,
+a random op and the caller see the usual layout.
 """
 
 import operator
@@ -32,7 +32,7 @@ def _can_change(node: torch.fx.Node) -> bool:
     image = _image_of(node)
     if node.target not in _INDIFFERENT or image is None:
         return False
-    # The result of an op in place may become a copy, so nothing else may know it by its old name.
+    # An in-place op may end up writing to a copy, so nothing else may read its input.
     target = _image_of(node.all_input_nodes[0])
     is_in_place = target is not None and storage_id(target) == storage_id(image)
     is_private = not is_in_place or len(node.all_input_nodes[0].users) == 1
@@ -40,7 +40,7 @@ def _can_change(node: torch.fx.Node) -> bool:
 
 
 class ChannelsLast:
-    """Runs the function calls of a graph."""
+    """Runs a graph's function calls, and converts images to and from channels-last around them."""
 
     def __init__(self, graph: torch.fx.Graph) -> None:
         free = {node for node in graph.nodes if _can_change(node)}

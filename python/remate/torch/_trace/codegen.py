@@ -18,7 +18,7 @@ Runner = Callable[[Sequence[torch.Tensor]], Generator[Any, Any, list[torch.Tenso
 
 @dataclass(frozen=True)
 class Fused:
-    """One call that stands for several instructions. Its lists are of slots."""
+    """One compiled call that replaces several instructions. Its lists hold slot numbers."""
 
     call: Callable[..., Any]
     inputs: list[int]
@@ -27,7 +27,7 @@ class Fused:
 
 
 def _copy_storage(tensor: torch.Tensor) -> torch.Tensor:
-    """Views are rebuilt on the copy, so it keeps the strides and any gaps."""
+    """Copies a tensor with its whole storage, strides and gaps, since views are rebuilt on it."""
     storage = tensor.untyped_storage().clone()
     return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
@@ -100,7 +100,7 @@ class _Writer:
         if step.kind == InstructionKind.RESTORE_RANDOM:
             return [f"{self._name(generator_of(node))}.set_state(t{step.inputs[0]}.get_state())"]
         if step.kind == InstructionKind.CUT and node.yields:
-            # The list is emptied, or the caller's reference would keep what it holds alive.
+            # Empty the list, or the caller's reference to it would keep the tensors alive.
             handed = f"given = yield [{_names(step.inputs)}]"
             return [handed, f"[{_names(step.outputs)}] = given", "given.clear()"]
         if node.call is None:
@@ -118,7 +118,7 @@ def _define(name: str, parameters: str, body: list[str], scope: dict[str, Any]) 
 def write_function(
     steps: Sequence[Instruction], nodes: Sequence[Node], inputs: list[int], outputs: list[int]
 ) -> Callable[..., Any]:
-    """A stretch of a plan, for a compiler to trace. It has no pause and draws no numbers."""
+    """Writes a stretch of a plan as a function to compile. It must not pause or draw numbers."""
     writer = _Writer(nodes, is_for_compiler=True)
     body = [line for step in steps for line in writer.lines(step)]
     function: Callable[..., Any] = _define(

@@ -16,7 +16,8 @@ from remate.torch._trace.region import InexactError, NotOneGraphError, Region, m
 
 RunRegion = Callable[[Region, Sequence[torch.Tensor]], Sequence[torch.Tensor]]
 
-_EXACT_CAPTURES = 2  # a batch and a smaller last one; tracing with symbols takes longer
+# The first captures have fixed sizes: a batch and a smaller last one. Symbols take longer to trace.
+_EXACT_CAPTURES = 2
 _MOST_SIZES = 512
 _serial = itertools.count()
 
@@ -43,7 +44,7 @@ def _call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 
 
 class _Graph:
-    """What Dynamo calls for one capture."""
+    """What Dynamo calls in place of a captured graph. It has a `Region` for each set of sizes."""
 
     def __init__(
         self, module: torch.fx.GraphModule, run_region: RunRegion, is_strict: bool
@@ -70,7 +71,7 @@ class _Graph:
 
 
 class Intercepted:
-    """Calls functions with their whole tensor computation handed to a method.
+    """Calls functions with their whole tensor computation handed to the method `run_region`.
 
     Dynamo checks on each call that shapes, modes and attributes are as they were traced, and
     replays the function's side effects on Python objects.

@@ -28,7 +28,7 @@ aten = torch.ops.aten
 Step = list[Instruction]
 """One op of the plan, with the views that it reads and the release that follows it."""
 
-_LEAST_SHARE = 0.001  # of the step's time; a shorter stretch is not worth compiling
+_LEAST_SHARE = 0.001  # a stretch with less of the step's time is not worth compiling
 _FUSABLE = {
     *("_to_copy", "clone", "copy_", "cat", "stack", "constant_pad_nd", "fill_", "zeros"),
     *("sum", "mean", "var_mean", "amax", "select_backward", "slice_backward"),
@@ -42,7 +42,7 @@ _FUSABLE = {
 
 
 def _batch_norm(x: Any, weight: Any, bias: Any, mean: Any, variance: Any, *rest: Any) -> Any:
-    """The op whose schema declares that it changes the statistics."""
+    """Calls the form of batch norm whose schema declares that it changes the statistics."""
     statistics = () if mean is None else (mean, variance)
     return aten._native_batch_norm_legit(x, weight, bias, *statistics, *rest)
 
@@ -51,7 +51,7 @@ def _cudnn_batch_norm(x: Any, *rest: Any) -> Any:
     return *_batch_norm(x, *rest), x.new_empty(0, dtype=torch.uint8)
 
 
-# The form in which Inductor gets each of these.
+# The calls that Inductor may fuse besides ATen's usual ones, each with the form that it gets.
 _FORMS: dict[Any, Callable[..., Any]] = {
     _ops.filled: _ops.filled,
     copy_as: copy_as,
@@ -78,10 +78,12 @@ class _Kernel:
     seconds: float
     peak_bytes: int
     outputs: list[tuple[Layout, int]]
-    """With the size of each one's storage."""
+    """Each output's layout, and the size of its storage."""
 
 
 class _Stretch:
+    """Consecutive steps of a plan that may be compiled into one call."""
+
     def __init__(
         self, steps: Sequence[Step], nodes: Sequence[Node], values: Mapping[int, Value]
     ) -> None:
@@ -97,7 +99,7 @@ class _Stretch:
         self._nodes, self._values = nodes, values
 
     def key(self) -> Hashable:
-        """The same for stretches that compute the same."""
+        """Returns a key that is equal for stretches that compute the same thing."""
         made = (slot for each in self.runs for slot in each.outputs)
         numbers = {slot: at for at, slot in enumerate(itertools.chain(self.inputs, made))}
         calls = [
@@ -115,7 +117,7 @@ class _Stretch:
         own = [self._nodes[each.node] for each in self.runs]
         changed = [value.storage for node in own for value in node.writes + node.statistics]
         inputs = tuple(self._values[slot] for slot in self.inputs)
-        # Inductor must not take two inputs for one tensor, so none is shared.
+        # Inductor must not take two inputs for one tensor, so mark them as changed to unshare them.
         changed += [value for value in inputs if value not in residents]
         examples, _ = stand_in_arguments(Node("", None, inputs, writes=changed), residents, 0)
         forms = [replace(node, call=_FORMS.get(node.call, node.call)) for node in self._nodes]
@@ -128,7 +130,7 @@ class _Stretch:
         return _Kernel(call, seconds, peak, outputs)
 
     def is_served_by(self, kernel: _Kernel) -> bool:
-        """Later ops were measured on tensors of these very layouts."""
+        """Whether the kernel's outputs have the layouts that the later ops were measured on."""
         wanted = (self._values[slot] for slot in self.outputs)
         return all(
             (size, layout.dtype) == (value.bytes, value.layout.dtype)
@@ -138,7 +140,7 @@ class _Stretch:
 
 
 class _Pass:
-    """Goes over one program."""
+    """Goes over one program, and replaces each stretch that is faster when compiled."""
 
     def __init__(
         self,
@@ -188,7 +190,7 @@ class _Pass:
         if fits or not is_worthwhile or len(steps) == 1:
             yield from stretch.instructions
             return
-        # The plan frees tensors on the way, and a kernel cannot. Cut where it holds least.
+        # The plan frees tensors on the way and a kernel cannot, so cut where the plan holds least.
         cut = max(range(1, len(steps)), key=lambda at: self._rooms[steps[at][0].step])
         yield from self._fused(steps[:cut])
         yield from self._fused(steps[cut:])
@@ -203,7 +205,7 @@ class _Pass:
 
 
 class Fuser:
-    """Remembers its kernels, for the other layers and for later plans."""
+    """Fuses a plan's stretches, and keeps the compiled kernels for other layers and later plans."""
 
     def __init__(self) -> None:
         self._kernels: dict[Hashable, _Kernel] = {}
@@ -215,6 +217,6 @@ class Fuser:
         residents: Mapping[Value, torch.Tensor],
         peak_bytes: int,
     ) -> list[Instruction | Fused]:
-        """The program's instructions, with no higher a peak."""
+        """Returns the program's instructions with stretches fused, all within `peak_bytes`."""
         work = _Pass(self._kernels, program, nodes, residents, peak_bytes)
         return meter.where_readable(work.device, work.run)

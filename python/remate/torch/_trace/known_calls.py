@@ -63,7 +63,7 @@ _FACTORIES = """
     bernoulli dropout dropout1d dropout2d dropout3d normal rand rand_like randint randn randn_like
     randperm uniform alpha_dropout
 """
-# Their in-place forms change a tensor's layout, which a trace does not follow.
+# These are listed without in-place forms, which change a layout in a way that no trace follows.
 _VIEWS = """
     T broadcast_to chunk detach diagonal expand expand_as flatten mT meshgrid movedim narrow permute
     reshape reshape_as select split squeeze swapaxes t transpose unbind unflatten unfold unsqueeze
@@ -125,20 +125,20 @@ def _embedding(
 
 
 def _setitem(input: Any, index: Any, value: Any) -> str | None:
-    """A mask of zeros picks no elements, so it does not fit the values."""
+    """A probe's mask of zeros would pick no elements, and so would not fit the values."""
     has_mask = any(each.dtype in (torch.bool, torch.uint8) for each in private.tensors_in(index))
     return "with a mask and a tensor" if has_mask and isinstance(value, torch.Tensor) else None
 
 
 def _repeat_interleave(*args: Any, **kwargs: Any) -> str | None:
-    """Counts of zero do not add up to the output's size."""
+    """A probe's counts of zero would not add up to the output's size."""
     is_by_number = len(private.tensors_in((args, kwargs))) == 1 and (
         args[1:] or "repeats" in kwargs
     )
     return None if is_by_number else "with a tensor of counts"
 
 
-# Each takes the call's arguments, and names the form of the call that is not exact.
+# Each function takes a call's arguments, and describes the call if that form is not exact.
 _EXCEPTIONS: dict[str, Callable[..., str | None]] = {
     "max": _extreme,
     "min": _extreme,
@@ -168,7 +168,7 @@ def _form(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | Non
 
 
 def doubt_about(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
-    """Describes a call in Dynamo's graph, unless it is known to be exact."""
+    """Returns None if a call in Dynamo's graph is known to be exact, or else a description."""
     if target is getattr:
         target = args[1]
     name = compiler.name_of(target)

@@ -15,18 +15,18 @@ from remate.torch._trace.tracing import Tangents
 
 
 def guess_tangents(outputs: Sequence[torch.Tensor]) -> Tangents:
-    """Which outputs the loss will use. A wrong guess costs a second plan, on the first backward."""
+    """Guesses which outputs the loss uses. A wrong guess costs a second plan, at backward."""
     candidates = [at for at, output in enumerate(outputs) if output.requires_grad]
     scalars = [at for at in candidates if outputs[at].dim() == 0]
     if scalars:
         candidates = scalars
-    elif len(candidates) > FEW_OUTPUTS:  # a cache, or hidden states
+    elif len(candidates) > FEW_OUTPUTS:  # the smaller ones are taken for a cache or hidden states
         candidates = [max(candidates, key=lambda at: outputs[at].numel())]
     return {at: Layout.of(outputs[at].new_empty(outputs[at].shape)) for at in candidates}
 
 
 def written_inputs(trace: Trace) -> tuple[list[int], list[int]]:
-    """The inputs that the trace changes: those that it also depends on, and running statistics."""
+    """Lists the inputs that the trace changes: the ordinary ones, and the running statistics."""
     nodes = trace.forward + trace.backward
     written = {value.storage for node in nodes for value in node.writes}
     advanced = {value for node in nodes for value in node.statistics}
@@ -37,7 +37,7 @@ def written_inputs(trace: Trace) -> tuple[list[int], list[int]]:
 
 
 def _with_deliveries(trace: Trace, order: Sequence[int]) -> list[Node]:
-    """Backward, with each gradient handed over once it and those before it are ready."""
+    """Returns backward's nodes, with one to hand over each gradient as soon as `order` allows."""
     ready_at = {}
     for index, node in enumerate(trace.backward):
         ready_at.update(dict.fromkeys([*node.outputs, *(v.storage for v in node.writes)], index))
@@ -55,7 +55,7 @@ def _with_deliveries(trace: Trace, order: Sequence[int]) -> list[Node]:
 
 
 def drop_previous_outputs(outline: Outline) -> None:
-    """For a loop that keeps no more of them than its loss."""
+    """Changes the outline for a loop that keeps only the loss of the previous turn's outputs."""
     (previous,) = outline.nodes[0].outputs
     storages = {value.storage for value in outline.trace.outputs if value.layout.shape}
     previous.bytes -= sum(value.bytes for value in storages)
@@ -90,7 +90,7 @@ def outline_turn(
     tangent_bytes = sum(value.bytes for value in tangents)
     start.probe = handover.probe = Probe(0)
     caller.probe = Probe(0, max(0, max(measured.peak_bytes, 3 * loss.copy_bytes) - tangent_bytes))
-    # It is never reached: the user's optimizer runs once backward has ended.
+    # This node only reserves memory: the user's optimizer runs once backward has ended.
     step = Node("optimizer step", None, effect=Effect.OUTSIDE, phase=Phase.UPDATE)
     step.probe = Probe(0, max(around.step_workspace, loop.fetched.refill_bytes))
 

@@ -12,15 +12,15 @@ from remate.torch._tape.tally import Tally
 
 @dataclass(frozen=True)
 class LossCost:
-    """From the model's outputs to their gradients."""
+    """The memory that the loss takes, from the model's outputs to their gradients."""
 
     peak_bytes: int = 0
     input_bytes: int = 0
-    """Of all that it reads, the outputs among them."""
+    """The bytes of all that the loss reads, the model's outputs included."""
 
 
 class LossWatch(private.TorchDispatchMode):
-    """It stays on after forward has returned, until `end_all` is called on that thread."""
+    """Counts the ops that run after forward has returned, until `stop` or `end_all` is called."""
 
     supports_higher_order_operators = True
 
@@ -40,7 +40,7 @@ class LossWatch(private.TorchDispatchMode):
             return run(op, args, kwargs or {})
 
     def stop(self) -> LossCost | None:
-        """In backward. Autograd puts the mode back after each node, so it only goes idle."""
+        """Returns the cost. In backward the mode only goes idle, since autograd puts it back."""
         tally, self._tally = self._tally, None
         modes.DISPATCH_MODES.remove(self)
         if tally is None:
@@ -54,7 +54,7 @@ def _call(op: Any, args: Any, kwargs: Any) -> Any:
 
 
 def end_all() -> None:
-    """For each point that shows that a loss is over, whether or not it had a backward."""
+    """Stops this thread's watches. It is called wherever a loss is sure to be over."""
     if modes.DISPATCH_MODES.size() and not torch.compiler.is_dynamo_compiling():
         for mode in modes.DISPATCH_MODES:
             if isinstance(mode, LossWatch):

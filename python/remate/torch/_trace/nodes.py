@@ -20,7 +20,7 @@ class Value:
     bytes: int
     view_of: Value | None = None
     offset: int = 0
-    """In elements, from the start of its storage."""
+    """The position of the first element in the storage, in elements."""
 
     @property
     def storage(self) -> Value:
@@ -39,30 +39,30 @@ def untyped_value(size: int) -> Value:
 class Node:
     kind: str
     call: Callable[..., Any] | None
-    """None: it only stands for memory, or for the caller's code."""
+    """None if the node only stands for memory, or for the caller's code."""
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
     outputs: list[Value] = field(default_factory=list)
     positions: list[int] | None = None
-    """Where its outputs are in a call's result, if that is a sequence."""
+    """The positions of the outputs in the call's result, if that is a sequence."""
     writes: list[Value] = field(default_factory=list)
     statistics: list[Value] = field(default_factory=list)
-    """Running statistics that only its first run advances."""
+    """Running statistics, which only the node's first run updates."""
     effect: Effect = Effect.NONE
     draws: bool = False
     generator: torch.Generator | None = None
-    """The caller's own, which it draws from in place of its device's."""
+    """The generator that the caller passed, if the node does not draw from the default one."""
     is_known: bool = True
-    """It comes from a call that is known to be exact, so zeros are valid inputs to it."""
+    """Whether the node comes from a call in `known_calls`, for which zeros are valid inputs."""
     phase: Phase = Phase.FORWARD
     layer: str = ""
     yields: bool = False
-    """The program hands the call's result to its caller, and pauses."""
+    """Whether the program hands the call's result to its caller, and pauses."""
     probe: Probe | None = None
     reusable: list[Value] = field(default_factory=list)
     """Inputs that `overwrite` can put the output in."""
     overwrite: Callable[..., Any] | None = None
-    """Takes one of those, and then the call's arguments."""
+    """The call in a form that takes one of `reusable` to write to, and then the usual arguments."""
 
     @property
     def inputs(self) -> list[Value]:
@@ -82,11 +82,11 @@ class Trace:
     backward: list[Node]
     outputs: list[Value]
     differentiable: list[bool]
-    """For each output."""
+    """Whether each output needs a gradient."""
     tangents: dict[int, Value]
-    """The gradients that the caller supplies, by output."""
+    """The gradients that the caller supplies, by the position of the output."""
     gradients: dict[int, Value]
-    """By input, in the order in which they are ready."""
+    """The inputs' gradients by position, in the order in which they are ready."""
     could_split_loss: bool = False
     is_strict: bool = False
-    """It must make eager mode's very calls."""
+    """Whether the trace must make exactly the calls that eager mode makes."""

@@ -49,7 +49,7 @@ def outputs_and_loss(
 def forward(
     model: torch.nn.Module, loss: Loss, with_predictions: bool, args: Any, kwargs: Any
 ) -> tuple[Any, torch.Tensor | None]:
-    """Dynamo traces this."""
+    """The function that Dynamo traces: the model and its loss, with the loss marked."""
     outputs, value = outputs_and_loss(model, loss, args, kwargs)
     if value is None:
         return outputs, None

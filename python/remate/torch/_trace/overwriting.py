@@ -24,7 +24,7 @@ def _relu(spent: torch.Tensor, _same: torch.Tensor) -> torch.Tensor:
     return spent.relu_()
 
 
-# Each runs the same kernel as the op itself. The numbers are the arguments that it may overwrite.
+# For each op, an overwriting form of the same kernel, and the arguments that it may overwrite.
 _ELEMENTWISE: dict[Any, tuple[Callable[..., Any], tuple[int, ...]]] = {
     **{op.Tensor: (_into(op.out), (0, 1)) for op in (aten.add, aten.sub, aten.mul, aten.div)},
     **{
@@ -46,7 +46,7 @@ _ELEMENTWISE: dict[Any, tuple[Callable[..., Any], tuple[int, ...]]] = {
     aten.relu.default: (_relu, (0,)),
     loss_gradient: (_into(loss_gradient), (1,)),
 }
-# On the CPU these read a whole row before they write it. The last number is the argument `dim`.
+# On the CPU these read a whole row before they write it. The last number is the position of `dim`.
 _ROWWISE: dict[Any, tuple[Callable[..., Any], tuple[int, ...], int]] = {
     aten._softmax.default: (_into(aten._softmax.out), (0,), 1),
     aten._log_softmax.default: (_into(aten._log_softmax.out), (0,), 1),
@@ -68,7 +68,7 @@ def _rule(node: Node) -> tuple[Callable[..., Any], tuple[int, ...]] | None:
 
 
 def offer_overwrites(trace: Trace) -> None:
-    """The caller may still hold the gradients that it has supplied, so those are left alone."""
+    """Marks the inputs that each op may overwrite, but no gradient that the caller may hold."""
     for node in trace.forward + trace.backward:
         if len(node.outputs) != 1 or (rule := _rule(node)) is None:
             continue

@@ -13,7 +13,7 @@ from remate.torch._trace.nodes import Node, Value
 
 
 def _identity(tensor: torch.Tensor) -> tuple[Any, ...]:
-    """Tensors that agree in all of this are interchangeable."""
+    """Returns a key that is equal only for tensors that are interchangeable."""
     place = (private.storage_id(tensor), tensor.storage_offset())
     return (*place, Layout.of(tensor), tensor.is_conj(), tensor.is_neg())
 
@@ -28,7 +28,7 @@ class Recorder(private.TorchDispatchMode):
         self.is_paused = False
         self.is_known = True
         self.origin_of_backward: dict[int | None, tuple[str, bool]] = {}
-        """The layer, and whether the call is known, by the number of autograd's node."""
+        """For each autograd node's number, its forward call's layer and `Node.is_known`."""
         self._values: dict[tuple[Any, ...], Value] = {}
         self._alive: list[Any] = []  # so that no storage's address is used twice
 
@@ -83,7 +83,7 @@ class Recorder(private.TorchDispatchMode):
             self._find_effects(node, op)
         self._add_outputs(node, result, sources)
         if result is None and not node.writes:
-            node.effect = Effect.ORDERED  # a check
+            node.effect = Effect.ORDERED  # an op with no result and no write is a check
         if node.outputs or node.writes or node.effect != Effect.NONE:
             self.nodes.append(node)
         return result

@@ -29,15 +29,15 @@ class InexactError(NotOneGraphError):
 
 @dataclass(frozen=True, eq=False)
 class Region:
-    """Its inputs and outputs are the graph's tensors. The graph's sizes are constants here."""
+    """A graph from Dynamo with its sizes fixed, so that its inputs and outputs are only tensors."""
 
     module: torch.fx.GraphModule
     autocast: tuple[tuple[str, torch.dtype, bool], ...]
     is_strict: bool
-    """Its results are kept, so its trace must make eager mode's very calls."""
+    """Whether the results are used, so that the trace must make exactly eager mode's calls."""
     sizes_in: dict[int, Any]
     sizes_out: dict[int, Any] = field(default_factory=dict)
-    """Known once it has run or been traced."""
+    """The results that are not tensors, by position. They are known after a run or a trace."""
 
     @staticmethod
     def here(module: torch.fx.GraphModule, arguments: Sequence[Any], is_strict: bool) -> "Region":
@@ -51,7 +51,7 @@ class Region:
         return any(map(compiler.is_checkpoint, self.module.graph.nodes))
 
     def run(self, function: Callable[..., Any], inputs: Sequence[Any]) -> list[torch.Tensor]:
-        """`function` stands for the module."""
+        """Calls `function` in place of the module, with the sizes put back among the inputs."""
         results = function(*merged(inputs, self.sizes_in))
         self.sizes_out.update(_others_among(results))
         return tensors_among(results)
@@ -75,7 +75,7 @@ def merged(tensors: Sequence[Any], others: dict[int, Any]) -> list[Any]:
 @contextlib.contextmanager
 def under_autocast(state: Sequence[tuple[str, torch.dtype, bool]]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        stack.callback(torch.clear_autocast_cache)  # it would keep fake tensors
+        stack.callback(torch.clear_autocast_cache)  # the cache would keep fake tensors
         for device in ("cpu", "cuda"):
             if torch.is_autocast_enabled(device):
                 stack.enter_context(torch.autocast(device, enabled=False))

@@ -17,7 +17,7 @@ _MOST_CHUNKS = 64
 
 
 def narrow_masks(trace: Trace) -> None:
-    """On the CPU, dropout draws its mask as floats. As bytes, a plan can afford to keep it."""
+    """Draws the CPU's dropout masks as bytes, not floats, so that a plan can afford them."""
     nodes: list[Node] = []
     for node in trace.forward:
         blank = nodes[-1] if nodes else None
@@ -38,8 +38,8 @@ def narrow_masks(trace: Trace) -> None:
 def whole_loss_gradient(
     gradient: torch.Tensor, log_shares: torch.Tensor, *rest: Any
 ) -> torch.Tensor:
-    """Cross-entropy's two backward kernels. Autocast puts a cast between them."""
-    like = log_shares.new_empty((), dtype=gradient.dtype).expand(log_shares.shape)  # for its shape
+    """Runs cross-entropy's two backward kernels, with the cast that autocast puts between them."""
+    like = log_shares.new_empty((), dtype=gradient.dtype).expand(log_shares.shape)  # shape only
     picks = aten.nll_loss_backward(gradient, like, *rest).to(log_shares.dtype)
     result: torch.Tensor = aten._log_softmax_backward_data(picks, log_shares, 1, log_shares.dtype)
     return result
@@ -55,7 +55,7 @@ def loss_gradient(
     total_weight: torch.Tensor,
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """The same, a few rows at a time. `out` may be `log_shares`."""
+    """Runs `whole_loss_gradient` a few rows at a time. `out` may be `log_shares`."""
     out = torch.empty_like(log_shares) if out is None else out
     chunk_bytes = _GPU_CHUNK_BYTES if log_shares.is_cuda else _HOST_CHUNK_BYTES
     chunks = min(_MOST_CHUNKS, max(1, log_shares.nbytes // chunk_bytes))
@@ -88,7 +88,7 @@ def _cast_from(node: Node | None) -> Value | None:
 
 
 def fuse_losses(trace: Trace) -> None:
-    """Eagerly, three tensors as large as the logits exist at once. This way one is enough."""
+    """Rewrites cross-entropy to hold one tensor as large as the logits, instead of three."""
     nodes = trace.forward + trace.backward
     maker = {value: node for node in nodes for value in node.outputs}
     changed = {value.storage for node in nodes for value in node.writes}
@@ -115,7 +115,7 @@ def fuse_losses(trace: Trace) -> None:
 
 
 def _drop_unread(trace: Trace) -> None:
-    """Or they would be probed, in more memory than the plan needs."""
+    """Drops the nodes that nothing reads, since probing them takes more memory than the plan."""
     needed = {*trace.outputs, *trace.gradients.values()}
     kept = set()
     for node in reversed(trace.forward + trace.backward):

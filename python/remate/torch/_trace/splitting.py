@@ -17,10 +17,12 @@ _MOST_CHUNKS = 16
 
 @dataclass
 class Head:
+    """A last linear layer whose logits only a cross-entropy reads."""
+
     nodes: list[torch.fx.Node]
-    """From the linear layer to the logits as the loss takes them."""
+    """The graph's nodes from the linear layer to the logits as the loss takes them."""
     operands: Sequence[Any] = ()
-    """The layer's, once it has been reached."""
+    """The linear layer's arguments, once tracing has reached it."""
 
     def loss(self, logits: torch.Tensor, target: torch.Tensor, **options: Any) -> torch.Tensor:
         hidden, *weights = self.operands
@@ -58,6 +60,6 @@ def _head_of(loss: torch.fx.Node) -> Head | None:
 
 
 def find_heads(graph: torch.fx.Graph) -> dict[torch.fx.Node, Head]:
-    """By the node of their loss."""
+    """Returns the graph's heads, each under the node of its loss."""
     losses = (node for node in graph.nodes if node.target is functional.cross_entropy)
     return {loss: head for loss in losses if (head := _head_of(loss))}

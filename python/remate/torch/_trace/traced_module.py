@@ -31,9 +31,9 @@ from remate.torch._trace.tracing import Tangents, trace_region
 @dataclass
 class _RegionPlans:
     tangents: Tangents | None = None
-    """As the latest backward had them."""
+    """The layouts of the outputs' gradients in the latest backward."""
     order: list[int] | None = None
-    """Fixed by the first plan, so that any other can serve a pass that is under way."""
+    """The gradients' order. The first plan fixes it, so any plan can serve a pass under way."""
     loss: LossCost | None = None
     watch: LossWatch | None = None
     variants: dict[tuple[Any, ...], Variant] = field(default_factory=dict)
@@ -60,7 +60,7 @@ class CompiledEngine:
         return outputs
 
     def _watch_loss(self) -> None:
-        """A loss that has not been seen gets all the room, so backward runs forward again."""
+        """Measures a new loss. Activations are freed to make room, so backward reruns forward."""
         unmeasured, self._unmeasured = self._unmeasured, None
         if unmeasured is not None:
             plans, owner, device = unmeasured
@@ -70,7 +70,7 @@ class CompiledEngine:
     def _run(self, region: Region, inputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         self._passes += 1
         if not any(tensor.requires_grad for tensor in inputs):
-            return region.run(region.module, inputs)  # nothing is saved
+            return region.run(region.module, inputs)  # there will be no backward to plan
         if region.has_checkpoints:
             self._loop.planner.note_checkpoints()
         plans = self._plans.setdefault(region, _RegionPlans())
@@ -80,7 +80,7 @@ class CompiledEngine:
         if not any(storage() is not None for storage in self._previous_outputs):
             self._loop.latest = variant.lean
         outputs = run_forward(owner, inputs)
-        # A model that returns a number has its loss inside.
+        # A model whose outputs for the loss are all scalars has computed the loss itself.
         if plans.loss is None and any(layout.shape for layout in variant.tangents.values()):
             self._unmeasured = plans, owner, devices.training_device(inputs)
         arrays = (output for output in outputs if output.dim())

@@ -21,7 +21,7 @@ from remate.torch._trace.rewrites import fuse_losses, narrow_masks
 from remate.torch._trace.splitting import find_heads
 
 Tangents = dict[int, Layout]
-"""The outputs that get a gradient from the caller, and its layout."""
+"""The layout of each gradient that the caller supplies, by the position of its output."""
 
 _MODEL_PATH = "L['args'][0]"  # Dynamo's name for the model, in a step that has a loss
 
@@ -35,7 +35,7 @@ torch.compiler.allow_in_graph(mark_loss)
 
 
 class _Interpreter(torch.fx.Interpreter):
-    """Tells the recorder which layer is running."""
+    """Runs Dynamo's graph, checks each call, and tells the recorder which layer is running."""
 
     def __init__(
         self,
@@ -73,10 +73,10 @@ class _Interpreter(torch.fx.Interpreter):
         return result
 
     def _run_checkpoint(self, node: torch.fx.Node) -> Any:
-        """As a plain call, since the plan chooses what to recompute."""
+        """Runs a checkpoint as a plain call, since the plan chooses what to recompute."""
         (body, *arguments), options = self.fetch_args_kwargs_from_env(node)
         if self._is_strict and options.get("use_reentrant") is not False:
-            # It adds up the gradients from inside before it adds those from outside.
+            # A reentrant checkpoint sums its inner gradients first, which rounds differently.
             raise InexactError("it has a checkpoint without use_reentrant=False")
         first = len(self._recorder.nodes)
         result = _Interpreter(body, self._recorder, self._is_strict).run(*arguments)
@@ -120,7 +120,7 @@ def _layer_name(path: str) -> str:
 
 def _fake(tensor: torch.Tensor) -> torch.Tensor:
     fake = Layout.of(tensor).empty().requires_grad_(tensor.requires_grad)
-    # Autocast shares a cast between the uses of a leaf only.
+    # Autocast caches the casts of leaves only, so a fake must be a leaf only if its tensor is.
     return fake if tensor.is_leaf else fake.clone(memory_format=torch.preserve_format)
 
 

@@ -14,13 +14,13 @@ from remate.torch._memory import optimizers
 from remate.torch._planning import Outline
 from remate.torch._trace.nodes import Node
 
-# Each takes about as long to update as the call around it does.
+# A bucket of this size takes about as long to update as the optimizer's call around it.
 _HOST_BUCKET_BYTES, _GPU_BUCKET_BYTES = 2**20, 2**26
 _FEWEST_BUCKETS = 8  # a bucket's gradients are all held at once
 
 
 def in_model_order(parameters: list[torch.Tensor], model: torch.nn.Module) -> list[torch.Tensor]:
-    """The total norm is rounded in the order of its terms, and the model's is the usual one."""
+    """Sorts parameters in the model's order, since the total norm's rounding depends on order."""
     rank = {id(parameter): index for index, parameter in enumerate(model.parameters())}
     return sorted(parameters, key=lambda parameter: rank.get(id(parameter), len(rank)))
 
@@ -38,7 +38,7 @@ def _step_all(
 
 
 def _buckets(parameters: list[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
-    """Runs of neighbours. A call of the optimizer for each would take longer than its kernels."""
+    """Groups neighbouring parameters, since one optimizer call each would outlast the kernels."""
     is_on_gpu = any(each.is_cuda for each in parameters)
     most = _GPU_BUCKET_BYTES if is_on_gpu else _HOST_BUCKET_BYTES
     most = min(most, sum(each.nbytes for each in parameters) // _FEWEST_BUCKETS)

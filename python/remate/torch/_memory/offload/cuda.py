@@ -14,9 +14,9 @@ from remate._errors import UnsupportedError
 from remate.torch._compat import private
 from remate.torch._memory.offload.place import Home, Place, Storage, bytes_in
 
-_PAGEABLE_MEMORY_ACCESS = 88  # of CUdevice_attribute
+_PAGEABLE_MEMORY_ACCESS = 88  # its number in the driver's enum CUdevice_attribute
 _PROBE_BYTES = 16 * 2**20
-_MOVE_SECONDS = 5e-6  # the host queues copies while kernels run
+_MOVE_SECONDS = 5e-6  # a move costs little, since the host queues copies while kernels run
 
 
 def _as_bytes(storage: Storage) -> torch.Tensor:
@@ -34,7 +34,7 @@ class _OnHost(Home):
         self._arriving: torch.Tensor | None = None
 
     def __del__(self) -> None:
-        """Neither memory may be reused while a copy or a queued kernel still reads it."""
+        """Waits, since no memory may be reused while a copy or a queued kernel still reads it."""
         self._wait()
         if self._is_in_use:
             torch.cuda.current_stream(self.place.device).synchronize()
@@ -51,7 +51,7 @@ class _OnHost(Home):
         self._event = None
 
     def begin_store(self, storage: Storage) -> None:
-        """It always copies, since a write through `.data` leaves no sign."""
+        """Copies even an unchanged storage, since a write through `.data` leaves no sign."""
         if not self.is_away(storage) and self._event is None:
             self._event = self.place.copy(self.place.stores, self._host, _as_bytes(storage))
 
@@ -81,7 +81,7 @@ class _OnHost(Home):
 
     def restore(self, storage: Storage, users: int) -> bool:
         self.finish_load(storage)
-        self._is_in_use = True  # by the kernels that were queued before
+        self._is_in_use = True  # kernels that are already queued may read the host's copy
         return True
 
 
@@ -92,7 +92,7 @@ def _reads_pageable_memory(device: torch.device) -> bool:
 
 
 class HostMemory(Place):
-    """Pinned, or mapped from the file if there is one."""
+    """A GPU's place: pinned host memory, or a mapping of the offload file if there is one."""
 
     def __init__(self, device: torch.device, file: _core.OffloadFile | None) -> None:
         super().__init__(device, file)
@@ -112,7 +112,7 @@ class HostMemory(Place):
     def copy(
         self, stream: torch.cuda.Stream, target: torch.Tensor, source: torch.Tensor
     ) -> torch.cuda.Event:
-        """It starts once the kernels that are queued now have run."""
+        """Queues a copy that starts after the kernels queued so far, and returns its event."""
         stream.wait_stream(torch.cuda.current_stream(self.device))
         with torch.cuda.stream(stream):
             target.copy_(source, non_blocking=True)

@@ -18,7 +18,7 @@ from remate.torch._memory.optimizers import Footprint
 from remate.torch._memory.stepping import Stepping
 from remate.torch._planning import distinct_bytes
 
-_LEAST_CHUNKS = 32  # so that one can be updated while its neighbours move
+_LEAST_CHUNKS = 32  # so that one chunk can be updated while its neighbours move
 
 
 @dataclass(frozen=True)
@@ -26,14 +26,14 @@ class Chunk:
     """Parameters that are updated together."""
 
     update: int
-    """Its position among the core's."""
+    """The index of the chunk's update in the core's `Movables`."""
     group: int
     positions: slice
 
 
 @dataclass
 class Inventory:
-    """It keeps no tensor and no optimizer alive."""
+    """The weights and optimizer state that can be offloaded. It keeps none of them alive."""
 
     core: _core.Movables = field(default_factory=_core.Movables)
     weights: list[Callable[[], Stored]] = field(default_factory=list)
@@ -42,11 +42,11 @@ class Inventory:
     largest_weight_bytes: int = 0
     state_bytes: int = 0
     chunks: dict[int, list[Chunk]] = field(default_factory=dict)
-    """By the id of each optimizer that can be run in chunks."""
+    """The chunks of each optimizer that can be run in chunks, by the optimizer's id."""
     whole: dict[int, int] = field(default_factory=dict)
-    """The update of each other optimizer."""
+    """The index of the single update of each other optimizer, by the optimizer's id."""
     needs: Footprint = field(default_factory=Footprint)
-    """The state that stays, and the most that one update takes beside it."""
+    """The state that cannot move, and the most that one update needs on the device beside it."""
     aliased: list[str] = field(default_factory=list)
     """The names of the weights that stay, since other code may hold their addresses."""
 
@@ -56,13 +56,13 @@ def storages_of(tensors: Iterable[torch.Tensor]) -> list[Storage]:
 
 
 def _living(reference: weakref.ref[Storage], users: int) -> Stored:
-    """The user may have shared it since it was listed."""
+    """Returns the storage unless it has died, or has been shared since it was listed."""
     storage = reference()
     return [(storage, users)] if storage is not None and _is_free_to_move(storage, users) else []
 
 
 def _is_free_to_move(storage: Storage, users: int) -> bool:
-    """NumPy marks a storage that it has a pointer to, and so does a mapped checkpoint."""
+    """NumPy or a mapped checkpoint may own an unresizable storage, so it moves only if unshared."""
     if storage.device.type == "cpu" and storage.is_shared():
         return False
     return bool(home_of(storage)) or storage.resizable() or not has_other_users(storage, users)
@@ -99,7 +99,7 @@ class _Lister:
         self.found = Inventory()
         self._device, self._tick = device, tick
         self._residents: dict[int, tuple[int, int]] = {}
-        """Each weight's position and size, by the id of its storage."""
+        """Each weight's index in the core's `Movables` and its size, by its storage's id."""
 
     def add_weights(self, model: torch.nn.Module, is_supposed: bool) -> None:
         parts: dict[Storage, tuple[str, list[torch.Tensor]]] = {}
@@ -171,9 +171,10 @@ def take_inventory(
     *,
     is_supposed: bool = False,
 ) -> Inventory:
-    """With nothing `trained`, it has the weights alone.
+    """Lists what can move. If `trained` is empty, optimizer state is left out.
 
-    One that is only supposed is taken during a step, whose views of a weight do not count.
+    `is_supposed` asks what would move if the step offloaded. That is asked during a step, whose own
+    views make a weight look shared, so sharing is ignored.
     """
     lister = _Lister(device, tick)
     lister.add_weights(model, is_supposed)

@@ -1,4 +1,4 @@
-"""One limit's offloading: its place, its movers, and what it does outside the tape."""
+"""One limit's offloading: where tensors go, what moves them, and the moves outside the tape."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def _expected_bytes(model: torch.nn.Module) -> int:
 
 
 class _Places:
-    """The offloader holds this, so this must not hold the offloader."""
+    """Holds the current `Place`. The offloader refers to this object, which must not refer back."""
 
     def __init__(self, file: _core.OffloadFile | None) -> None:
         self.file = file
@@ -59,7 +59,7 @@ class _Places:
         return self.current
 
     def mover_for(self, storage: Storage) -> Mover:
-        """For an activation. The core asks only about those of the device that trains."""
+        """Returns an activation's mover. The core asks only for those on the device that trains."""
         assert self.current is not None
         stored = [(storage, 0)] if storage.device == self.current.device else []
         return Mover(self.current, lambda: stored, Kind.ACTIVATION)
@@ -83,7 +83,7 @@ class Offload:
         self.offloader = _core.Offloader(self._places.mover_for)
         self.inventory = Inventory()
         self.generation = 0
-        """It rises whenever the inventory changes, which makes all earlier plans void."""
+        """A count of the inventory's changes. Each change makes all earlier plans void."""
         self.planned = Footprint()
         """The inventory's needs when the latest plan was made."""
         self._key: object = None
@@ -106,7 +106,8 @@ class Offload:
             )
         if device.type == "cuda" or (device.type == "cpu" and file is not None):
             with modes.suspended():
-                present = Stepping("AdamW")  # the loop's own looks for optimizers only once
+                # A separate `Stepping`, since the loop's own searches for optimizers only once.
+                present = Stepping("AdamW")
                 present.seek(loop.model.parameters())
                 trained = _sized(each for each in loop.model.parameters() if each.requires_grad)
                 trained = trained if present.state_bytes() else []
@@ -116,7 +117,7 @@ class Offload:
                 self._bandwidth(loop, device)
 
     def refresh(self, loop: Loop, device: torch.device) -> None:
-        """The model or its optimizers may have changed."""
+        """Takes a new inventory if the model or its optimizers have changed."""
         trained = loop.trained_weights()
         storages = storages_of(_sized(loop.model.parameters()))
         key = device, loop.stepping.settings(), *map(id, trained)
@@ -156,13 +157,13 @@ class Offload:
         _core.trim_heap()
 
     def _reserve(self, size: int, count: int) -> None:
-        """So a full disk shows before anything has changed."""
+        """Takes space in the file now, so that a full disk fails before anything has changed."""
         if self._places.file is not None:
             self._places.file.reserve(size, count)
 
     @property
     def resident_bytes(self) -> int:
-        """Of what can move, with the optimizer state that has yet to be made."""
+        """The bytes that can move, including optimizer state that has yet to be made."""
         return self.inventory.weight_bytes + self.inventory.state_bytes
 
     def existing_bytes(self) -> int:
@@ -174,7 +175,7 @@ class Offload:
     def step_arguments(
         self, args: Any, kwargs: Any, refresh: Callable[[], None]
     ) -> update.Arguments | None:
-        """For the step of the optimizer that is first among them, or None to leave them."""
+        """Returns new arguments for the step of the optimizer `args[0]`, or None to keep them."""
         optimizer: Optimizer = args[0]
 
         def prepare() -> Inventory:
@@ -200,7 +201,7 @@ class Offload:
         return update.whole(args, kwargs, load) if id(optimizer) in self.inventory.whole else None
 
     def begin_backward(self, model: torch.nn.Module, has_tensor_hooks: bool) -> None:
-        """A hook may write to any weight, which a GPU's copy that is under way would lose."""
+        """On a GPU, stops copying weights in the background if a hook might write to one."""
         if isinstance(place := self._places.current, HostMemory):
             has_hooks = has_tensor_hooks or private.has_backward_hooks(model)
             place.overlaps_weights = not has_hooks
@@ -208,7 +209,7 @@ class Offload:
                 self.offloader.settle()
 
     def use(self, module: torch.nn.Module) -> None:
-        """For a call that is not on the tape, such as evaluation's."""
+        """Loads a module's own weights for a call that is not on the tape, as in evaluation."""
         with modes.without_function_modes():
             if own := _sized(module.parameters(recurse=False)):
                 self.offloader.use([*map(id, storages_of(own))])
@@ -218,7 +219,7 @@ class Offload:
         self.offloader.sweep()
 
     def stop(self, *, restores: bool) -> None:
-        """What does not fit in the free memory stays where it is, and can be used from there."""
+        """Ends offloading. With `restores`, tensors come back if they fit. The rest stay usable."""
         place, movers, self._movers = self._places.current, self._movers, []
         self.inventory, self._key = Inventory(), None
         with modes.suspended():

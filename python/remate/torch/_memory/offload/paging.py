@@ -26,7 +26,7 @@ class _Mapped(Home):
         return not self._is_mapped(storage)
 
     def may_overlap(self, storage: Storage) -> bool:
-        """Only its first store makes a copy, which would miss a write."""
+        """A store copies only before the storage is mapped, and that copy could miss a write."""
         return self._is_mapped(storage)
 
     def begin_store(self, storage: Storage) -> None:
@@ -41,7 +41,7 @@ class _Mapped(Home):
             self._extent.release()
             return
         self._extent.finish_write(storage.data_ptr())
-        if not storage.resizable():  # its pages may be a mapped checkpoint's, which outlive it
+        if not storage.resizable():  # the pages may be a mapped checkpoint's, which stay mapped
             _core.page_out(storage.data_ptr(), storage.nbytes())
         private.swap_data(storage, bytes_in(self._extent, storage.nbytes()).untyped_storage())
 
@@ -59,7 +59,7 @@ class _Mapped(Home):
     def restore(self, storage: Storage, users: int) -> bool:
         if not self._is_mapped(storage):
             return True
-        # A kernel's rounding may depend on an address that the allocator would not give it.
+        # An address less aligned than the allocator's may change a kernel's rounding, so keep it.
         if has_other_users(storage, users) or storage.data_ptr() % _ALLOCATOR_ALIGNMENT:
             self.finish_load(storage)
             return False
@@ -70,7 +70,7 @@ class _Mapped(Home):
         return True
 
     def _note_in(self, storage: Storage) -> None:
-        """A profiler sees only the allocator, so an untouched block stands in for the pages."""
+        """Allocates an untouched block for the pages, since a profiler sees only the allocator."""
         if profiler.profiler_is_on():
             self._stand_in = torch.empty(storage.nbytes(), dtype=torch.uint8, device="cpu")
 

@@ -1,4 +1,4 @@
-"""What the places that a storage can go to have in common."""
+"""The interface that offloading from the CPU and from a GPU share."""
 
 import ctypes
 import enum
@@ -23,7 +23,10 @@ class Kind(enum.Enum):
 
 
 class Home(ABC):
-    """One storage's room in a place. Each call may be made twice, and a finish with no begin."""
+    """The room in a `Place` where one storage waits while it is offloaded.
+
+    Each method may be called twice, and a `finish_` method without its `begin_`.
+    """
 
     def __init__(self, place: "Place") -> None:
         self.place = place
@@ -52,10 +55,12 @@ class Home(ABC):
 
     @abstractmethod
     def restore(self, storage: Storage, users: int) -> bool:
-        """Returns whether the storage can do without its home now."""
+        """Moves the storage back for good if possible. Returns whether its home can be dropped."""
 
 
 class Place(ABC):
+    """Where offloaded storages wait: a mapped file, or host memory."""
+
     def __init__(self, device: torch.device, file: _core.OffloadFile | None) -> None:
         self.device, self.file = device, file
 
@@ -64,34 +69,34 @@ class Place(ABC):
 
     @abstractmethod
     def measure_bandwidth(self, size: int) -> _core.Bandwidth:
-        """`size` is about all that will be stored."""
+        """`size` is roughly the total of the bytes that will be stored."""
 
 
 def home_of(storage: Storage) -> Home | None:
-    """It is an attribute, since PyTorch keeps that object for as long as a tensor uses it."""
+    """The home is kept on the storage's Python object, which lives as long as a tensor uses it."""
     return vars(storage).get("remate_home")
 
 
 def has_other_users(storage: Storage, users: int) -> bool:
-    """One of them may be a NumPy array, whose pointer would dangle after a move."""
+    """Whether more than `users` tensors use the storage. A move would break a NumPy array on it."""
     return private.tensor_count(storage) > users
 
 
 def bytes_in(extent: _core.Extent, size: int) -> torch.Tensor:
-    """A CPU tensor that keeps the extent."""
+    """Returns a CPU tensor over the extent's bytes, which keeps the extent alive."""
     window: Any = (ctypes.c_uint8 * size).from_address(extent.address)
     window.extent = extent
     return torch.frombuffer(window, dtype=torch.uint8)
 
 
 class Mover:
-    """The core's hold on the storages that move together."""
+    """Stores and loads a group of storages together, when the core says so."""
 
     def __init__(self, place: Place, stored: Callable[[], Stored], kind: Kind) -> None:
         self._place, self.stored, self._kind = place, stored, kind
 
     def _overlapping(self) -> list[tuple[Home, Storage]]:
-        """The others move at their finish."""
+        """The storages that may move in the background. The others move in the `finish_` call."""
         is_ours = self._kind is not Kind.WEIGHT
         return [(home, each) for home, each in self._homes() if is_ours or home.may_overlap(each)]
 
@@ -102,7 +107,7 @@ class Mover:
         for storage, _ in self.stored():
             if (earlier := home_of(storage)) is None or earlier.place is not self._place:
                 home = self._place.new_home(storage)
-                if earlier is not None:  # it may own the memory that is about to be copied
+                if earlier is not None:  # the old home may own the memory that is to be copied
                     earlier.finish_load(storage)
                     home.finish_store(storage)
                 vars(storage)["remate_home"] = home

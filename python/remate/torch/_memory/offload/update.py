@@ -1,7 +1,8 @@
 """Has an optimizer's own step run a chunk at a time, with the plan's moves in between.
 
-A stock step calls its closure, and then loops over its groups once. So a closure puts a list there
-whose one iteration yields a group for each chunk. Hooks, schedulers and scalers see nothing of it.
+A stock step calls its closure, and then loops over `param_groups` once. So our closure replaces
+`param_groups` with a list whose first iteration yields a group for each chunk. Hooks, schedulers
+and scalers see nothing of it.
 """
 
 import sys
@@ -22,7 +23,7 @@ Group = dict[str, Any]
 def _in_chunks(
     groups: list[Group], chunks: Sequence[Chunk], offloader: _core.Offloader
 ) -> Iterator[Group]:
-    """A move that fails must not leave half the weights updated, so its error waits for the end."""
+    """Yields a group for each chunk. A move's error waits for the end, so no update is partial."""
     errors: list[OSError] = []
 
     def move(function: Callable[[int], None], chunk: Chunk) -> None:
@@ -57,7 +58,7 @@ class _Groups(list[Group]):
 
 
 def _after_closure(args: Any, kwargs: Any, then: Callable[[types.FrameType], None]) -> Arguments:
-    """The user's closure may run a whole forward and backward."""
+    """Makes the step call `then` after the user's closure, which may run forward and backward."""
     users = args[1] if len(args) > 1 else kwargs.get("closure")
 
     def closure() -> Any:
@@ -73,7 +74,7 @@ def _after_closure(args: Any, kwargs: Any, then: Callable[[types.FrameType], Non
 def chunked(
     args: Any, kwargs: Any, offloader: _core.Offloader, chunks: Callable[[], Sequence[Chunk] | None]
 ) -> Arguments:
-    """The arguments for the step of the optimizer that is first among them."""
+    """Returns arguments that make the optimizer `args[0]` step a chunk at a time."""
     optimizer: Optimizer = args[0]
 
     def swap_groups(step: types.FrameType) -> None:
@@ -85,7 +86,7 @@ def chunked(
 
 
 def whole(args: Any, kwargs: Any, load: Callable[[], None]) -> Arguments | None:
-    """For any other step, which may not even take a closure."""
+    """Calls `load` before a step that cannot run in chunks, and that may take no closure."""
     if callable(args[1] if len(args) > 1 else kwargs.get("closure")):
         return _after_closure(args, kwargs, lambda _: load())
     load()

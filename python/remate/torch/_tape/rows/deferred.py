@@ -1,4 +1,4 @@
-"""A tensor whose numbers are made only if something reads them. It then becomes an ordinary one."""
+"""A tensor whose values are computed only if something reads them. It then becomes ordinary."""
 
 from __future__ import annotations
 
@@ -29,10 +29,10 @@ _BYPASSED = "remate bypassed"
 
 class Owner(Protocol):
     def continue_chain(self, function: Any, args: Any, kwargs: Any) -> Any:
-        """The call's result, or None if it needs its operands' numbers."""
+        """Defers a call and returns its result, or None if it needs its operands' values."""
 
     def tiles_for(self, targets: Sequence[Rows]) -> int:
-        """1 if they are to be made whole."""
+        """Returns the number of tiles in which to compute the targets, where 1 means whole."""
 
     def is_wide(self, rows: Rows) -> bool: ...
 
@@ -42,14 +42,14 @@ class Owner(Protocol):
 
 
 class Family:
-    """Deferred tensors that come from each other. Some may be views, so all are made together."""
+    """The deferred tensors of one chain. Some may be views of others, so they are made together."""
 
     def __init__(self, owner: Owner, is_exact: bool) -> None:
         self.owner, self.is_exact = owner, is_exact
         self.is_sealed = False
-        """A backward has begun, and nothing of theirs is held through it."""
+        """Whether a backward has begun, which closes the chain to further calls."""
         self.has_escaped = False
-        """One was read where it could not become an ordinary tensor."""
+        """Whether a member was read where it could not become ordinary, as in a custom Function."""
         self.members: dict[Rows, weakref.ref[Deferred]] = {}
 
     def living(self) -> dict[Rows, Deferred]:
@@ -66,7 +66,7 @@ class Family:
             self.add(tensor, rows)
 
     def replace(self, tensor: Deferred, other: torch.Tensor) -> torch.Tensor:
-        """The user's object becomes the other one, unless something else refers to its insides."""
+        """Turns `tensor` into `other` in place. If PyTorch refuses, `tensor` forwards to it."""
         rows = tensor.rows
         del self.members[rows]
         is_swapped = _swap(tensor, other) or _swap(tensor, other.view_as(other))
@@ -78,7 +78,7 @@ class Family:
         return result
 
     def attach(self, rows: Rows, history: torch.Tensor) -> None:
-        """Gives it a place beside a tiled loss, for the calls that read it later."""
+        """Gives a member the autograd node of `history`, from a tiled loss, for later readers."""
         tensor = self.living()[rows]
         rows.is_attached, rows.is_bypassed, rows.history = True, True, history
         del self.members[rows]
@@ -86,7 +86,7 @@ class Family:
         self.add(tensor, rows)
 
     def copy_of(self, tensor: Deferred) -> torch.Tensor:
-        """For a custom Function, as in DDP, which gives the copy its place in autograd's graph."""
+        """Clones a member inside a custom Function, like DDP's, which gives the copy its node."""
         if tensor.whole is not None or self.has_escaped or self.is_sealed:
             return _numbers_of(tensor).clone()
         call = Call.of(Kind.ELEMENTWISE, torch.clone, [tensor], {})
@@ -114,7 +114,7 @@ class Family:
             for rows, value in tiled.items():
                 rows.value = value.view(rows.layout.shape)
             self.owner.note_read(self, expression.evaluate([*living], make))
-        for rows in tiled:  # the user's code may write to it
+        for rows in tiled:  # the user's code may write to these values
             rows.value = None
 
     def _value_in_place(
@@ -125,17 +125,18 @@ class Family:
         with torch.no_grad():
             value = expression.whole(rows, operands)
         if tensor is not None and (self.has_escaped or rows.history is None):
-            return in_place_of(tensor, value)  # a Function has placed it, or may have moved it
+            # A custom Function gave the tensor its autograd node, or may have replaced that.
+            return in_place_of(tensor, value)
         if tensor is None or rows.is_bypassed:
             return in_place_of(rows.history, value)
-        # A hook that comes after the loss must see the loss's gradient, so the node is the same.
+        # Reuse the node, so that a hook added after the loss still sees the loss's gradient.
         assert rows.history is not None
         with modes.suspended():
             rows.history.data = value
         return rows.history
 
     def escape(self) -> None:
-        """Code that has taken a tensor's place in the graph already gets its numbers alone."""
+        """Computes the members without autograd, for code that already holds their nodes."""
         self.has_escaped, living = True, [*self.living()]
         with torch.no_grad():
             values = [each.detach() for each in expression.evaluate(living, expression.whole)]
@@ -161,7 +162,7 @@ def _swap(tensor: Deferred, other: torch.Tensor) -> bool:
 
 
 def check_gradient_exists(node: Any) -> None:
-    """For code that asks for the gradient which reaches an autograd node."""
+    """Raises if tiles have bypassed the autograd node, so that no gradient will reach it."""
     if node is not None and (owner := node.metadata.get(_BYPASSED)):
         owner.stop_chains()
         raise UnsupportedError(
@@ -174,7 +175,7 @@ class Deferred(torch.Tensor):
     family: Family
     rows: Rows
     whole: torch.Tensor | None
-    """What it stands for, if it could not become that."""
+    """The real tensor behind this one, if the two could not be swapped."""
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -223,7 +224,7 @@ def is_among(args: Any, kwargs: dict[str, Any]) -> bool:
 
 
 def filled(*arguments: Any) -> tuple[Any, ...]:
-    """The same, with ordinary tensors in place of deferred ones."""
+    """Returns the arguments with ordinary tensors in place of deferred ones."""
     with modes.without_subclasses():
         return private.tree_map_only(Deferred, _filled, arguments)  # type: ignore[no-any-return]
 
@@ -233,13 +234,13 @@ def _blank(rows: Rows, device: torch.device) -> Deferred:
 
 
 def hollow(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """It has one element, however large it looks."""
+    """Returns a tensor of this shape whose storage has a single element."""
     with modes.suspended():
         return torch.empty_strided(shape, [0] * len(shape), dtype=dtype, device=device)
 
 
 class _PassOn(torch.autograd.Function):
-    """Its result hands its gradient on to a tensor of the same shape."""
+    """Makes a tensor that passes its gradient on, unchanged, to another of the same shape."""
 
     @classmethod
     def run(cls, history: torch.Tensor | None, make: Callable[[], torch.Tensor]) -> torch.Tensor:
@@ -268,7 +269,7 @@ def stand_for(rows: Rows, history: torch.Tensor) -> Any:
 
 
 class _Pending(torch.autograd.Function):
-    """The place of a call that has not been made. It gets a gradient only after an escape."""
+    """The autograd node of a deferred call. It gets a gradient only after `Family.escape`."""
 
     @staticmethod
     def forward(ctx: Any, rows: Rows, call: Call, *_tensors: torch.Tensor) -> Any:
@@ -297,5 +298,5 @@ class _Pending(torch.autograd.Function):
 
 
 def defer(family: Family, rows: Rows, tensors: Sequence[torch.Tensor]) -> Deferred:
-    """`tensors` are the operands, as the user's code has them."""
+    """Defers `rows.call`. `tensors` are its operands, as the user's code has them."""
     return family.add(_Pending.apply(rows, rows.call, *tensors), rows)

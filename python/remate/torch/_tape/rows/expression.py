@@ -23,9 +23,9 @@ class Kind(enum.Enum):
     PRODUCT = enum.auto()
     ELEMENTWISE = enum.auto()
     RESHAPE = enum.auto()
-    """It keeps every row, in order."""
+    """A reshape keeps every row, in order."""
     CUT = enum.auto()
-    """It leaves some rows out, as a shift by one token does."""
+    """A cut leaves some rows out, as a shift by one token does."""
 
 
 def autocast_type(device: torch.device) -> torch.dtype | None:
@@ -34,14 +34,14 @@ def autocast_type(device: torch.device) -> torch.dtype | None:
 
 @dataclass(frozen=True)
 class Call:
-    """It holds no tensor, so autograd's graph can keep it."""
+    """A deferred call without its tensors, so that autograd's graph can keep it at no cost."""
 
     kind: Kind
     function: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     slots: tuple[int, ...]
-    """Where its tensors go among the arguments."""
+    """The positions of the tensors among the arguments."""
     device: torch.device
     autocast: torch.dtype | None
 
@@ -64,7 +64,7 @@ class Call:
         return result
 
     def on_tile(self, kept: torch.Tensor | None, *tensors: torch.Tensor) -> torch.Tensor:
-        """A tile has two dimensions, and zeros in each row that is not `kept` by a cut."""
+        """Makes the call on a 2-D tile. A cut zeroes the rows not `kept`, and drops none."""
         if self.kind is Kind.RESHAPE:
             return tensors[0].view_as(tensors[0])
         if self.kind is Kind.CUT:
@@ -101,21 +101,21 @@ class Weight:
 
 @dataclass(eq=False)
 class Rows:
-    """The result of a call, or with no call a tensor that exists."""
+    """A tensor in a chain: the result of `call`, or an existing tensor if `call` is None."""
 
     call: Call | None
     operands: list[Rows | Weight]
     layout: torch.Tensor
-    """On the meta device."""
+    """A meta tensor with the result's shape and type."""
     value: torch.Tensor | None = None
     is_attached: bool = False
-    """Autograd's graph has its place already, so only its numbers are missing."""
+    """Whether the tensor has its node in autograd's graph already, and lacks only its values."""
     history: torch.Tensor | None = None
-    """An empty tensor in that place."""
+    """A placeholder with no data of its own, which holds that node."""
     is_lent: bool = False
-    """A loss has saved its value, so any other reader gets a copy."""
+    """Whether a loss has saved `value` for backward, so that other readers must get a copy."""
     is_bypassed: bool = False
-    """Later calls have run by tiles, and their gradient will not pass through it."""
+    """Whether later calls have run by tiles, so that their gradient skips this tensor."""
     number: int = field(default_factory=_numbers.__next__)
 
     @staticmethod
@@ -129,7 +129,7 @@ class Rows:
 
     @property
     def base(self) -> Rows:
-        """The one that it may be a view of."""
+        """The tensor that this one may be a view of, through reshapes and cuts."""
         is_view = self.call and self.call.kind in (Kind.RESHAPE, Kind.CUT)
         return self.parents[0].base if is_view else self
 
@@ -140,13 +140,13 @@ class Rows:
         return next(filter(None, (each.cut for each in self.parents)), None)
 
     def kept_part(self, rows: torch.Tensor) -> torch.Tensor:
-        """For a cut: a view of those of the `rows` that it keeps, with its input's dimensions."""
+        """For a cut, returns a view of the `rows` that it keeps, with its input's dimensions."""
         assert self.call is not None
         return self.call(rows.view(*self.parents[0].layout.shape[:-1], -1))
 
 
 def behind(targets: Iterable[Rows], is_given: Callable[[Rows], bool]) -> list[Rows]:
-    """In the order of their calls, with the targets and the given ones."""
+    """Lists the targets and their ancestors in call order, stopping at those that are given."""
     found, waiting = set(), list(targets)
     while waiting:
         if (rows := waiting.pop()) not in found:
@@ -162,7 +162,10 @@ def has_value(rows: Rows) -> bool:
 def evaluate(
     targets: Sequence[Rows], make: Callable[[Rows, list[torch.Tensor]], torch.Tensor]
 ) -> list[torch.Tensor]:
-    """`make` gets no operands for what has a value. Each result is dropped after its last use."""
+    """Computes the targets with `make`, and drops each other result after its last use.
+
+    `make` gets no operands for a tensor that has a value already.
+    """
     order = behind(targets, has_value)
     uses = Counter(each for rows in order if rows.value is None for each in rows.parents)
     uses.update(targets)
@@ -189,7 +192,7 @@ def whole(rows: Rows, operands: list[torch.Tensor]) -> torch.Tensor:
 def by_tiles(
     targets: Sequence[Rows], count: int, kept: torch.Tensor | None = None
 ) -> list[torch.Tensor]:
-    """These are ordinary calls, so backward has tiles too, and the plan may repeat each one."""
+    """Computes the targets by tiles with ordinary calls, which the plan may repeat one by one."""
     chain = behind(targets, has_value)
     for parent in (each for rows in chain if rows.value is None for each in rows.parents):
         parent.is_bypassed = parent.call is not None
@@ -212,7 +215,7 @@ def by_tiles(
         return evaluate(targets, make)
 
     was_cached = torch.is_autocast_cache_enabled()
-    try:  # the tiles' gradients would meet at a weight's cached cast, in half precision
+    try:  # with a cached cast, the tiles' gradients for a weight would add up in half precision
         torch.set_autocast_cache_enabled(False)
         return [torch.cat(parts) for parts in zip(*map(tiles_at, range(count)), strict=True)]
     finally:

@@ -36,7 +36,7 @@ class Request:
 
     @staticmethod
     def of(args: Sequence[Any], kwargs: dict[str, Any]) -> "Request | None":
-        """None unless each row has one class, and all classes weigh the same."""
+        """Parses a cross-entropy call. Returns None unless it has class indices and no weights."""
         given = dict(zip(("input", "target", *_OPTIONS), args, strict=False)) | kwargs
         logits, target = given.pop("input", None), given.pop("target", None)
         ignored, reduction = given.pop("ignore_index", -100), given.pop("reduction", "mean")
@@ -56,7 +56,7 @@ class Request:
         return Call.of(Kind.ELEMENTWISE, functional.cross_entropy, arguments, options)
 
     def targets(self, cut: Rows | None) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """For the rows before a cut, with which of them it keeps."""
+        """Returns a target for each row before the cut, and a mask of the rows that it keeps."""
         if cut is None:
             return self.target, None
         count = cut.parents[0].layout.shape[:-1].numel()
@@ -68,7 +68,7 @@ class Request:
         return target, kept
 
     def reduce(self, losses: torch.Tensor, cut: Rows | None) -> torch.Tensor:
-        """With one class, the kernel adds the same numbers in the same order."""
+        """Reduces by `nll_loss` with one class, which adds the rows in the plain loss's order."""
         losses = losses if cut is None else cut.kept_part(losses)
         is_ignored = self.target == self.ignored
         return functional.nll_loss(
@@ -77,7 +77,7 @@ class Request:
 
 
 def _nodes_behind(tensor: torch.Tensor) -> list[Any]:
-    """Of a chain, from its leaf on."""
+    """Lists the autograd nodes of an unbranched graph, from its leaf to `tensor`."""
     nodes, node = [], tensor.grad_fn
     while node is not None and node.next_functions:
         nodes.append(node)
@@ -95,12 +95,12 @@ def _operand_of(node: Any) -> list[GradientEdge]:
 
 @dataclass(frozen=True)
 class Tiling:
-    """The calls from the logits that exist to each row's loss. Each step is one autograd node."""
+    """The calls from the existing logits to each row's loss. Each step is one autograd node."""
 
     steps: tuple[Call, ...]
     loss: Call
     rows: int
-    """In a tile."""
+    """The number of rows in a tile."""
     tile_bytes: int
 
     @property
@@ -127,7 +127,7 @@ class Tiling:
             return _nodes_behind(self.chain(logits.detach().requires_grad_(), target, kept))
 
     def gradient(self, inputs: Sequence[Any], given: Sequence[torch.Tensor | None]) -> torch.Tensor:
-        """`given` has a gradient, or None, for each node's result."""
+        """Returns a tile's gradient for the logits. `given` has one, or None, for each node."""
         nodes = self.nodes(*inputs)
         reached = {
             _result_of(n): each for n, each in zip(nodes, given, strict=True) if each is not None
@@ -137,7 +137,7 @@ class Tiling:
     def differentiable_gradient(
         self, inputs: Sequence[Any], given: Sequence[Any], places: Sequence[torch.Tensor]
     ) -> Any:
-        """What a formula reads has its place in the user's graph, as it would without tiles."""
+        """The gradient for `create_graph`. Saved results are tied to the user's `places`."""
         gradient = None
         for at, node in reversed([*enumerate(self.nodes(*inputs))]):
             if given[at] is not None:
@@ -156,7 +156,7 @@ class Tiling:
 
 
 class TiledCrossEntropy(torch.autograd.Function):
-    """Its last result is each row's loss. The others hold the places of the tensors on the way."""
+    """Returns placeholders for the tensors between logits and loss, and then each row's loss."""
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Any:
@@ -184,7 +184,7 @@ class TiledCrossEntropy(torch.autograd.Function):
 def exact_losses(
     recorder: _core.Recorder, tiling: Tiling, logits: torch.Tensor, target: Any, kept: Any
 ) -> tuple[torch.Tensor, ...]:
-    """The tape sees none of the tiles, so their number does not change the step's path."""
+    """Computes each row's loss off the tape, so that the tile count does not change the path."""
     with modes.suspended(), modes.without_saved_hooks():
         nodes = tiling.nodes(logits[:0], target[:0], None if kept is None else kept[:0])
     dtypes = [private.input_shapes(node)[0][1] for node in nodes[:-1]]
@@ -196,7 +196,7 @@ def exact_losses(
     results: tuple[torch.Tensor, ...] = TiledCrossEntropy.apply(
         logits, target, kept, tiling, functools.partial(tuple, [*places, losses])
     )
-    recorder.take_results([])  # so the node is known as this pass's
+    recorder.take_results([])  # registers the new autograd node with this pass
     return results
 
 

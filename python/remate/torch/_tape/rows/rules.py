@@ -22,7 +22,7 @@ def _named(names: str) -> set[Any]:
 _CASTS = _named("float double half bfloat16 to")
 _SCALINGS = _named("mul div true_divide __mul__ __rmul__ __truediv__")
 TANH = _named("tanh")
-"""On the CPU its last few elements, which fill no vector, are rounded differently."""
+"""On the CPU, tanh rounds differently the last few elements, which do not fill a vector."""
 _OTHER_ELEMENTWISE = _named(
     "add sub neg pow square exp erf sigmoid relu leaky_relu elu gelu silu mish softplus clamp "
     "__add__ __radd__ __sub__ __rsub__ __neg__ __pow__"
@@ -30,7 +30,7 @@ _OTHER_ELEMENTWISE = _named(
 _RESHAPES = _named("view reshape flatten contiguous")
 _CHUNKS = _named("chunk")
 PRODUCTS = {functional.linear: (0, 1), torch.addmm: (1, 2)}
-"""The positions of the rows and of the weight."""
+"""For each product, the positions of the rows and of the weight among its arguments."""
 
 
 def is_usual(tensor: torch.Tensor) -> bool:
@@ -78,7 +78,7 @@ def _kind_of(function: Any, args: Sequence[Any], is_exact: bool) -> Kind | None:
 
 
 def product_layout(call: Call, args: Sequence[Any]) -> torch.Tensor | None:
-    """None if the call would raise, or reads more than rows, a matrix and a bias."""
+    """The result's layout, or None unless the call is a valid `rows @ matrix + bias`."""
     rows, weight = (args[at] for at in PRODUCTS[call.function])
     is_linear = call.function is functional.linear
     if call.kwargs or weight.dim() != 2 or rows.dim() < 2 or not (is_linear or rows.dim() == 2):
@@ -101,7 +101,7 @@ def _layout_after(call: Call, args: Sequence[Any]) -> torch.Tensor | None:
         layout = call(first)
         keeps_rows = layout.dim() > 1 and layout.size(-1) == first.size(-1) and layout.numel() > 0
         return layout if keeps_rows and layout.dtype == first.dtype else None
-    # A sample with no rows shows the type, as autocast and promotion have it.
+    # Run the call on samples with no rows, to learn its type after autocast and promotion.
     samples = [
         torch.empty(0, each.size(-1), dtype=each.dtype, device=call.device)
         if isinstance(each, Deferred)
@@ -117,7 +117,7 @@ def _layout_after(call: Call, args: Sequence[Any]) -> torch.Tensor | None:
 
 
 def columns_of(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Call]:
-    """A call for each result of a `chunk` along the last dimension, as a fused gate has."""
+    """Splits a `chunk` along the last dimension, as in a fused gate, into one call per result."""
     given = dict(zip(("input", "chunks", "dim"), args, strict=False)) | kwargs
     tensor, count = given.get("input"), given.get("chunks")
     if function not in _CHUNKS or not isinstance(tensor, Deferred) or not isinstance(count, int):
@@ -132,7 +132,7 @@ def columns_of(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> li
 def step_of(
     function: Any, args: Sequence[Any], kwargs: dict[str, Any], is_exact: bool
 ) -> tuple[Call, torch.Tensor] | None:
-    """The call and its result's layout, if it can continue a chain. No operand is changed."""
+    """Returns the call and its result's layout if it continues a chain. A write never does."""
     has_tensor = any(isinstance(each, torch.Tensor) for each in kwargs.values())
     if has_tensor or kwargs.get("inplace") or kwargs.get("rounding_mode"):
         return None

@@ -18,16 +18,16 @@ from remate.torch._tape.rows.deferred import Deferred, Family
 from remate.torch._tape.rows.expression import Call, Kind, Rows, Weight
 
 CALLS = {*rules.PRODUCTS, functional.cross_entropy}
-"""Those that may begin a chain."""
+"""The functions that may begin a chain."""
 _MAKING = Kind.PRODUCT, Kind.ELEMENTWISE
 
 
 @dataclass(frozen=True)
 class Widths:
     model: int
-    """Of the rows that pass from layer to layer."""
+    """The width of the rows that pass from layer to layer."""
     heads: frozenset[int]
-    """Those that logits may have."""
+    """The widths that logits may have."""
 
     @staticmethod
     def of(modules: Sequence[nn.Module], weights: Sequence[torch.Tensor]) -> "Widths":
@@ -39,31 +39,31 @@ class Widths:
 
 
 def _wide_bytes(tensor: torch.Tensor) -> int:
-    """A loss is found in float32."""
+    """The tensor's size in float32 at least, which is the type that a loss is computed in."""
     return tensor.numel() * max(4, tensor.element_size())
 
 
 class Splitter:
     def __init__(self, is_exact: bool, thread: Any) -> None:
-        """`thread.recorder` is the one that is recording, if any."""
+        """`thread.recorder` is the calling thread's active recorder, if any."""
         self.is_exact, self._thread = is_exact, thread
         self.rule = _core.TileRule()
         self.widths = Widths(1, frozenset())
         self.saved_bytes = 0
-        """What the plain step's loss would hold beyond this step's."""
+        """The bytes that tiling the loss saves, compared with the plain step."""
         self.dropped_bytes = 0
-        """What it takes to read the outputs that this step has dropped."""
+        """The memory needed to recompute the outputs that this step has dropped."""
         self.read_bytes = 0
-        """Of the outputs that were read after their backward, and held as this step began."""
+        """The bytes of dropped outputs that were read again, and still held as this step began."""
         self._families: weakref.WeakSet[Family] = weakref.WeakSet()
         self._read: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._source: tuple[weakref.ref[torch.Tensor], int, weakref.ref[Rows]] | None = None
         self._readable: weakref.WeakSet[Family] = weakref.WeakSet()
         self.is_splitting = False
-        """It has begun a chain or tiled a loss."""
+        """Whether any step has begun a chain or tiled a loss."""
         self.keeps_outputs = False
         self._is_stopped = False
-        """The user's code does something with a chain's tensors that only whole ones allow."""
+        """Whether chains are off, because the user's code needs their tensors whole."""
 
     def open_step(self, widths: Widths, budget: int, resident_bytes: int) -> None:
         self.widths, self.saved_bytes, self.dropped_bytes = widths, 0, 0
@@ -72,7 +72,7 @@ class Splitter:
         self.rule.open_step(budget, resident_bytes, widths.model)
 
     def _recorder(self) -> _core.Recorder | None:
-        """None where calls are not planned, or may be made again out of our sight."""
+        """The active recorder, or None if calls here are unplanned or may rerun off the tape."""
         recorder, hooks = self._thread.recorder, modes.saved_hooks()
         if recorder is None or hooks is None or hooks[1] is not _core.unpack:
             return None
@@ -106,14 +106,14 @@ class Splitter:
         return _core.head_gains_by_tiles(count, layout.nbytes, _wide_bytes(layout), learning)
 
     def _may_begin(self, _rows: Any = None, weight: Any = None, *_: Any) -> bool:
-        """A quick look, since every linear layer comes here."""
+        """A quick test of the weight's width, since every linear layer passes through here."""
         if type(weight) not in (nn.Parameter, torch.Tensor) or not weight.dim():
             return False
         width = weight.size(0)
         return width in self.widths.heads if self.is_exact else self.rule.is_wide(width)
 
     def begin_chain(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """The result of one of CALLS on ordinary tensors, or None if it is to run as written."""
+        """Tries to split one of CALLS on ordinary tensors. None means: run it as written."""
         if function is functional.linear and not self._may_begin(*args):
             return None
         tensors = [each for each in args if isinstance(each, torch.Tensor)]
@@ -152,7 +152,7 @@ class Splitter:
         return family.add(deferred.stand_for(rows, rows.history), rows)
 
     def _copy_of(self, tensor: torch.Tensor) -> Rows:
-        """The user's code may write to its own before the chain has run."""
+        """Copies a chain's input, since the user's code may write to it before the chain runs."""
         known = self._source
         is_known = known and known[0]() is tensor and known[1] == private.version(tensor)
         rows = known[2]() if known and is_known else None
@@ -182,7 +182,7 @@ class Splitter:
         if not family.is_exact and not any(
             self.is_wide(rows) for each in members for rows in each.family.living()
         ):
-            return None  # nothing wide is left to wait for
+            return None  # no wide tensor is left, so deferring would save nothing
         if not family.is_exact and (calls := rules.columns_of(function, args, kwargs)):
             return self._defer_columns(members[0], calls)
         step = rules.step_of(function, args, kwargs, family.is_exact)
@@ -244,7 +244,7 @@ class Splitter:
             root.layout.numel(), tiling.rows * root.layout.size(-1), torch.get_num_threads()
         )
         has_tanh = any(each.function in rules.TANH for each in tiling.steps)
-        # Gradients that meet must be added in the order of the user's calls.
+        # A branch cannot be tiled, since gradients must add up in the order of the user's calls.
         has_branch = any(not each.is_attached and each not in steps for each in living)
         if root.value is None or has_branch or (has_tanh and (last.cut or not rounds_alike)):
             del living
@@ -264,7 +264,7 @@ class Splitter:
         return [each for each in self._families if not each.is_sealed and each.living()]
 
     def seal(self) -> None:
-        """Before backward. What nothing has read is dropped, if it can be made again cheaply."""
+        """Ends all chains before backward, dropping unread tensors that are cheap to remake."""
         with modes.without_subclasses(), torch.enable_grad():
             for family in self.open_families:
                 self._seal(family)
@@ -275,7 +275,7 @@ class Splitter:
         weights = [each for rows in chain for each in rows.operands if isinstance(each, Weight)]
         copied_bytes = sum(each.tensor.nbytes for each in weights if not each.is_frozen)
         sizes = sorted(e.layout.nbytes for e in chain if e.call and e.call.kind in _MAKING)
-        if family.has_escaped:  # its values exist, and are counted
+        if family.has_escaped:  # its values exist already, and are counted
             family.is_sealed = True
             self._readable.add(family)
         elif self.keeps_outputs or 2 * copied_bytes > sizes[-1]:
