@@ -108,15 +108,18 @@ def test_what_cannot_be_planned_is_named():
 
 
 def test_a_size_from_a_uniform_draw_is_planned_at_its_largest():
-    def ramp(seed, sign=1):
-        share = tf.random.stateless_uniform((), seed, 0.5, 1.0)
+    generator = tf.random.Generator.from_seed(0)
+
+    def ramp(sign=1):
+        share = tf.random.stateless_uniform((), generator.make_seeds()[:, 0], 0.5, 1.0)
         count = tf.cast(2**19 * (1.5 + sign * share), tf.int32) | 1
         return tf.reduce_max(tf.range(tf.cast(count, tf.float32)))
 
+    expected = [ramp() for _ in range(12)]
+    generator.reset_from_seed(0)
     planned = function(ramp, "min", verbose=0)
-    seeds = [tf.constant([0, each]) for each in range(12)]
-    assert [planned(seed) for seed in seeds] == [ramp(seed) for seed in seeds]
-    peaks = [measure(functools.partial(planned, e)).added_bytes for e in seeds]
-    assert 0.9 * planned.plan.budget_bytes < max(peaks) <= planned.plan.budget_bytes
+    assert [planned() for _ in range(12)] == expected
+    peak = max(measure(planned).added_bytes for _ in range(12))
+    assert 0.9 * planned.plan.budget_bytes < peak <= planned.plan.budget_bytes
     with pytest.raises(remate.UnsupportedError, match="depends on data"):
-        function(lambda seed: ramp(seed, sign=-1))(seeds[0])
+        function(functools.partial(ramp, sign=-1))()

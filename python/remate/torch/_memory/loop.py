@@ -50,14 +50,6 @@ class Company:
         """Whether new gradients stay in memory, instead of being added to old ones at once."""
         return not self.is_second and (self.passes > 0 or not self.has_gradients)
 
-    def covers(self, later: "Company") -> bool:
-        """Whether a plan for this company also holds for `later`, which has no more in memory."""
-        return (
-            not later.is_second
-            and later.passes <= self.passes
-            and (self.has_gradients or not later.has_gradients)
-        )
-
 
 @dataclass(frozen=True)
 class CrossEntropy:
