@@ -52,13 +52,13 @@ struct Op {
   bool operator==(const Op&) const = default;
 };
 
-// To and from the place where movable tensors go, in bytes for each unit of cost.
+// The speed of moves to and from where movable tensors are stored, in bytes per unit of cost.
 struct Bandwidth {
   double load = 0;
   double store = 0;
   double release = 0;    // a store of a tensor that has not changed since its last one
   double latency = 0;    // the cost of starting a store or a load, during which no op runs
-  double copy_cost = 0;  // more of that, for each byte of a produced tensor's first store
+  double copy_cost = 0;  // a further such cost, per byte of a produced tensor's first store
 
   bool operator==(const Bandwidth&) const = default;
 };

@@ -28,7 +28,7 @@ struct Options {
   int verbose = 1;  // 0: silent; 1: the plan for the largest batch so far; 2: every plan
   std::optional<double> time_limit;
   std::uint64_t seed = 0;
-  // What an optimizer that is not one of libtorch's holds: its state, and its step's temporaries.
+  // For an optimizer that is not one of libtorch's: the bytes of its state and its temporaries.
   std::optional<Bytes> optimizer_bytes;
 };
 
@@ -56,7 +56,7 @@ class AnyStep {
   // BudgetError or UnsupportedError before any weight changes.
   at::Tensor train(const std::vector<at::Tensor>& batch);
 
-  // Of the latest call. They throw InputError before the first.
+  // These describe the latest call, and throw InputError before the first.
   const Plan& plan() const;
   const Graph& graph() const;
   std::string table() const;
@@ -69,7 +69,7 @@ class AnyStep {
   std::unique_ptr<State> state_;
 };
 
-// Takes the model's inputs and then the target.
+// A step that is called with the model's inputs and then the target.
 template <std::size_t Inputs = 1>
 class Step : public AnyStep {
  public:

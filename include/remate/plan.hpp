@@ -20,7 +20,7 @@ struct Move {
 
   Kind kind = Kind::store;
   TensorId tensor = 0;
-  std::int64_t step = 0;  // it comes before this position in Plan::steps, or after the last
+  std::int64_t step = 0;  // the move precedes this index in Plan::steps, or follows the last
 
   bool operator==(const Move&) const = default;
 };
@@ -46,7 +46,7 @@ struct Plan {
   Bytes plain_peak_bytes = 0;
   std::optional<double> gap;  // from milp: the share of the cost that a staged plan may yet save
   Offloading offloading;
-  Bytes stored_bytes = 0;  // in each step, of tensors that have changed
+  Bytes stored_bytes = 0;  // per step, counting only tensors that have changed
   Bytes loaded_bytes = 0;
 
   bool operator==(const Plan&) const = default;

@@ -22,7 +22,7 @@ struct ReportOptions {
   std::function<std::string(const std::string&)> rasterise;
 };
 
-// As SVG, or as PNG if the file's extension says so and the options can rasterise.
+// Writes SVG, or PNG if the file's extension says so and the options can rasterise.
 void save_plot(const Graph& graph, const Plan& plan, Plot plot, const std::filesystem::path& path,
                const ReportOptions& options = {});
 

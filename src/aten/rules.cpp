@@ -28,7 +28,7 @@ AtenRule aten_rule(std::string_view kind) {
       .only_allocates = is_among({"empty", "empty_like", "empty_strided", "empty_permuted",
                                   "new_empty", "new_empty_strided"}),
       .picks = is_among({"index", "index_select", "gather", "take", "embedding"}),
-      // Pivots count from one.
+      // These LU and LDL ops are listed because their pivot indices count from one.
       .rejects_zeros =
           is_among({"multinomial", "_standard_gamma", "_sample_dirichlet", "_assert_async",
                     "linalg_lu_solve", "lu_unpack", "linalg_ldl_solve"}),

@@ -8,30 +8,30 @@
 
 namespace remate {
 
-// The ops that read only their input's layout, each with the value that it fills in, if any. As
-// they stand they would keep the input's storage needed.
+// The ops that read only their input's layout, each with the value that it fills in, if any. Left
+// as they are, they would keep the input's storage alive.
 const std::map<std::string, std::optional<int>>& aten_fillers();
 
 struct AtenRule {
-  // It writes to its arguments running_mean and running_var, unless a flag says that it is not
+  // The op writes to its arguments running_mean and running_var, unless a flag says that it is not
   // training. Its outputs do not depend on them.
   bool hides_statistics = false;
-  // It chooses indices. A repeat that rounded differently would choose others, so it runs once.
+  // The op chooses indices. A repeat that rounded differently could choose others, so it runs once.
   bool decides = false;
-  // With dropout it draws from a state of its own, which cannot be rewound, so it runs once.
+  // With dropout the op draws from its own state, which cannot be rewound, so it runs once.
   bool has_own_random_state = false;
-  // Its output shares the storage of its first argument, and it hides that from autograd.
+  // The output shares the first argument's storage, and the op hides that from autograd.
   bool hides_view = false;
-  // Its output is memory that nothing has written yet.
+  // The output is memory that nothing has written yet.
   bool only_allocates = false;
-  // It reads a few elements of its first argument, which may be a whole dataset.
+  // The op reads a few elements of its first argument, which may be a whole dataset.
   bool picks = false;
-  // Zeros are outside its domain, and on CUDA a failed check ends the context, so it is probed on
-  // ones.
+  // Zeros are outside the op's domain, and on CUDA a failed check ends the context, so it is probed
+  // on ones.
   bool rejects_zeros = false;
-  // A library picks its algorithm by shape, so a smaller input can take a larger workspace.
+  // A library picks the op's algorithm by shape, so a smaller input can take a larger workspace.
   bool has_erratic_workspace = false;
-  // The argument that it writes to although its schema does not say so, or nothing.
+  // The argument that the op writes to although its schema does not say so, or empty.
   std::string_view hidden_write;
 };
 

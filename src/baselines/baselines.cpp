@@ -37,7 +37,7 @@ const Cuts& candidates_of(const Subject& subject) {
                                                           : subject.forward.articulation;
 }
 
-// Splits the candidates into about so many equal runs, and takes the ones between them.
+// Splits the candidates into about `segments` equal runs, and returns the cuts between the runs.
 Cuts spaced_evenly(const Cuts& candidates, double segments) {
   const auto links = static_cast<double>(candidates.size() + 1);
   const auto stride = static_cast<std::size_t>(std::max(1.0, std::round(links / segments)));
@@ -92,7 +92,7 @@ void enter_chen_greedy(const Subject& subject, Contest& contest) {
   }
   enter_cuts(subject, contest, candidates);
   if (candidates.empty()) return;
-  // From half the mean gap between candidates to the whole pass, in equal ratios.
+  // Try segment sizes in equal ratios, from half the mean gap between candidates to the whole pass.
   std::set<Cuts> tried{candidates};
   const auto most_segments = static_cast<double>(2 * candidates.size());
   for (int size = 1; size <= segment_sizes; ++size) {

@@ -30,11 +30,11 @@ class Contest {
 
   bool has_budget() const { return budget_.has_value(); }
 
-  // The limits that `write` gets shut out what is costlier than the cheapest so far.
+  // Enters the schedule that `write` makes. Its limits rule out any costlier than the best fit.
   Verdict enter(const std::function<std::optional<Steps>(Limits)>& write);
 
-  const std::optional<Entry>& cheapest() const { return cheapest_; }  // of those that fit
-  const std::optional<Entry>& smallest() const { return smallest_; }  // while none fits
+  const std::optional<Entry>& cheapest() const { return cheapest_; }  // among those that fit
+  const std::optional<Entry>& smallest() const { return smallest_; }  // among those that do not
 
  private:
   const Problem& problem_;

@@ -31,7 +31,7 @@ OpId find_end(const Graph& graph, const Problem& problem) {
                            graph.ops.begin());
 }
 
-// The path through the forward pass that makes the most bytes.
+// The trunk is the path through the forward pass that makes the most bytes.
 std::vector<OpId> find_trunk(const Problem& problem, OpId end) {
   std::vector<Bytes> weight(end);
   std::vector<OpId> previous(end, no_op);

@@ -11,10 +11,10 @@ namespace remate {
 using Cuts = std::vector<OpId>;
 
 struct Forward {
-  OpId end = 0;                 // the ops before this one
-  OpId last_on_trunk = 0;       // where its heaviest path ends, usually at the loss
-  std::vector<OpId> last_read;  // for each tensor, by a forward op; no_op if there is none
-  Cuts articulation;            // after each op of that path that no other path bypasses
+  OpId end = 0;                 // the forward pass is the ops before this one
+  OpId last_on_trunk = 0;       // the end of the trunk, its heaviest path; usually the loss
+  std::vector<OpId> last_read;  // each tensor's last forward reader, or no_op
+  Cuts articulation;            // after each op of the trunk that no other path bypasses
   Cuts linear;                  // after every op that passes something on
 };
 

@@ -75,7 +75,7 @@ std::vector<OpId> Rebuilder::missing_ancestors(std::span<const TensorId> tensors
     for (const Input& input : problem_.ops[ops[next++]].inputs) want(input.tensor);
   }
   for (const OpId op : ops) visited_[op] = false;
-  std::ranges::reverse(ops);  // which on a chain leaves nothing to sort
+  std::ranges::reverse(ops);  // a chain is now sorted already
   if (!std::ranges::is_sorted(ops)) std::ranges::sort(ops);
   return ops;
 }

@@ -10,7 +10,7 @@
 
 namespace remate {
 
-// Where a schedule is given up.
+// A schedule that exceeds either limit is given up.
 struct Limits {
   std::size_t steps = 0;
   double overhead = 0;
@@ -20,8 +20,8 @@ struct Limits {
 // every schedule obeys the graph's rules, whatever is kept.
 class Rebuilder {
  public:
-  // Starts after the forward pass, with the kept tensors and with all that leads from them to the
-  // loss, which would be made again at once.
+  // Writes the forward pass. It holds the kept tensors, and also those between them and the loss,
+  // which would otherwise be made again at once.
   Rebuilder(const Problem& problem, const Forward& forward, std::vector<bool> kept, Limits limits);
 
   bool is_missing(TensorId tensor) const;
@@ -32,7 +32,7 @@ class Rebuilder {
   void hold(std::span<const TensorId> tensors);
   void drop(std::span<const TensorId> tensors);
 
-  // The op's first run. False once the schedule is over its limits.
+  // Appends the op's first run. Returns false once the schedule is over its limits.
   bool run(OpId op);
 
   Steps finish() { return std::move(steps_); }

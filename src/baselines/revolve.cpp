@@ -84,7 +84,7 @@ class Revolver {
   const Problem& problem_;
   const Forward& forward_;
   int snapshots_;
-  std::vector<int> taken_{0};  // ascending. Those above the state in hand are spent.
+  std::vector<int> taken_{0};  // ascending; those above the current state are used up
 };
 
 }  // namespace

@@ -24,7 +24,7 @@ void check_batch(BatchSize batch) {
   throw InputError(fmt::format("a batch size must be from 1 to {}, not {}", max_batch, batch));
 }
 
-// For each item, the one of `others` that has its name, or none. Namesakes pair off by size.
+// For each item, the one of `others` with its name, or null. Items of one name pair off by size.
 template <typename Item>
 std::vector<const Item*> counterparts(const std::vector<Item>& items,
                                       const std::vector<Item>& others, Bytes Item::*size) {
@@ -60,7 +60,7 @@ bool touches(const Op& op, const Predicate& is_chosen) {
   return std::ranges::any_of(op.inputs, is_chosen) || std::ranges::any_of(op.outputs, is_chosen);
 }
 
-// What is made from the batch. If the graph does not name its batch, all that is made.
+// Marks the tensors that are made from the batch, or all produced ones if no batch is named.
 std::vector<bool> follows_from_batch(const Graph& graph) {
   std::vector<bool> follows(graph.tensors.size());
   for (std::size_t id = 0; id < follows.size(); ++id) {

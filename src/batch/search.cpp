@@ -47,7 +47,7 @@ class Search {
     if (options_.time_limit) *options_.time_limit /= usual_plan_count;
   }
 
-  // Each smallest plan's reach is the next batch to try, until one confirms itself.
+  // Seeks the largest batch whose smallest plan fits. Each such plan's reach is the next to try.
   std::pair<BatchSize, Plan> tightest(BatchSize plain_batch) const {
     std::pair<BatchSize, Plan> best{plain_batch, {}};
     BatchSize refused = max_batch + 1;

@@ -10,12 +10,12 @@ namespace remate {
 
 struct BatchLimit {
   BatchSize batch = 0;        // 0 if not even one sample fits
-  BatchSize plain_batch = 0;  // the same without a plan
+  BatchSize plain_batch = 0;  // the largest batch that fits without a plan
   double overhead = 0;        // of the plan found at `batch`
 };
 
-// The batch is never above one at which the budget is `min` or more, so planning it succeeds. Under
-// an overhead limit the search stops within 1%, and shares the options' time limit among its plans.
+// The budget is at least `min` at the returned batch, so planning that batch succeeds. Under an
+// overhead limit the search stops within 1%, and shares the options' time limit among its plans.
 // Throws InputError if memory does not grow with the batch.
 BatchLimit largest_batch(const BatchScaling& scaling, Bytes budget,
                          std::optional<double> max_overhead, const PlanOptions& options);
@@ -25,7 +25,7 @@ BatchLimit largest_batch(const BatchScaling& scaling, Bytes budget,
 BatchLimit safe_largest_batch(const BatchScaling& scaling, Bytes budget,
                               std::optional<double> max_overhead, const PlanOptions& options);
 
-// A quick estimate from one graph: how far its smallest plan reaches.
+// A quick estimate from one graph: the largest batch at which its smallest plan fits.
 BatchLimit estimate_largest_batch(const Graph& graph, BatchSize batch, const Plan& smallest,
                                   Bytes budget);
 

@@ -18,10 +18,10 @@ constexpr double close_enough = 1e-7;  // in shares of the plain cost
 // Far above the rounding errors in a flow, relative to its size.
 constexpr double rounding_margin = 1e-10;
 
-// What it takes to cut each edge: `costs[i]` plus the price of `bytes[i]`.
+// The flow network's edges. Cutting edge i costs `costs[i]` plus the price of `bytes[i]`.
 struct Edges {
   int node_count = 2;
-  std::vector<int> op_node;  // or -1
+  std::vector<int> op_node;  // each op's node, or -1
   std::vector<FlowEdge> ends;
   std::vector<double> costs;
   std::vector<Bytes> bytes;
@@ -41,7 +41,7 @@ double cost_to_repeat(const Problem::Op& op, OpId pivot, const Kin& kin) {
   return op.runs_once || overwritten ? FlowNetwork::unlimited : op.cost;
 }
 
-// An op that is no kin of the pivot may first run after it, so it has no edge from the source.
+// An op that is unrelated to the pivot may first run after it, so it has no edge from the source.
 Edges make_edges(const Problem& problem, OpId pivot) {
   const Kin kin = find_kin(problem, std::span(&pivot, 1));
   std::vector<Bytes> held_bytes;
@@ -73,7 +73,7 @@ Edges make_edges(const Problem& problem, OpId pivot) {
   return edges;
 }
 
-// A cut, by its nodes.
+// A cut, given by the network's nodes on the sink's side.
 struct Choice {
   std::vector<bool> sink_side;
   double cost = 0;
@@ -125,11 +125,11 @@ class Cutter {
 
   Bytes pivot_bytes() const { return pivot_bytes_; }
 
-  // No choice costs less than this, at the last price.
+  // A lower bound on every cut at the last price, even if the flow was stopped early.
   double proven() const { return network_.flow() * (1 - rounding_margin); }
 
-  // The cheapest choice at a price, unless it takes too long to find. Without `counts_costs` it is
-  // the one that holds least.
+  // Returns the cheapest choice at a price, or nothing if that takes too long. Without
+  // `counts_costs` it returns the choice that holds the fewest bytes.
   std::optional<Choice> cut(double price, bool counts_costs = true) {
     std::vector<double> capacities = edges_.costs;
     for (std::size_t edge = 0; edge < capacities.size(); ++edge) {
@@ -148,8 +148,7 @@ class Cutter {
   }
 
   // Equal blocks tie at one price, so the best choices may lie far to either side of the budget.
-  // This takes over from `under` only as many of the parts in which they differ as the budget
-  // needs.
+  // This brings both near it, by giving `over` only as many of `under`'s parts as the budget needs.
   void narrow(Choice& over, Choice& under, Bytes budget) const {
     std::vector<Part> parts = find_parts(edges_, over.sink_side, under.sink_side);
     std::ranges::stable_sort(parts, std::greater(), &Part::freed);
@@ -211,7 +210,7 @@ PivotBound bound_at(const Problem& problem, OpId pivot, Bytes budget,
   std::optional<Choice> over = cutter.cut(0);
   if (!under || !over || under->peak_bytes > budget || over->peak_bytes <= budget) return bound;
 
-  // Each choice is a line over the price. Try the price at which the two best so far cross.
+  // A choice's total is linear in the price. Try the price at which the two best so far are equal.
   const auto room = static_cast<double>(budget - cutter.pivot_bytes());
   for (int round = 0; round < max_prices; ++round) {
     const double price =

@@ -31,7 +31,7 @@ class FlowNetwork {
   double flow() const { return flow_; }
   std::int64_t work() const { return work_; }
 
-  // After `maximize` succeeds: the side of the minimum cut. The sink's is as small as can be.
+  // A node's side of the minimum cut, once `maximize` succeeds. The sink's side is minimal.
   bool is_on_sink_side(int node) const { return distance_[node] >= 0; }
 
  private:

@@ -15,7 +15,7 @@ struct Ranked {
   double tightness = 0;
 };
 
-// The bytes held across each op in the plain schedule, which no plan needs more of.
+// The bytes held across each op in the plain schedule. No plan needs to hold more.
 std::vector<Bytes> held_across(const Problem& problem) {
   std::vector<Bytes> change(problem.ops.size() + 1);
   for (const Problem::Tensor& tensor : problem.tensors) {

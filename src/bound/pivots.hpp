@@ -1,4 +1,4 @@
-// The ops at which a bound is worth working out.
+// Chooses pivots: the ops at which the bound of cut.hpp is worth working out.
 #pragma once
 
 #include <cstdint>
@@ -10,15 +10,15 @@
 
 namespace remate {
 
-// For up to 64 pivots at once, bit i for pivots[i]. A pivot is in neither set.
+// Each op's relation to up to 64 pivots, with bit i for pivots[i]. A pivot is not its own kin.
 struct Kin {
-  std::vector<std::uint64_t> ancestors;    // ops that have run when it first runs, in every plan
-  std::vector<std::uint64_t> descendants;  // ops that have not
+  std::vector<std::uint64_t> ancestors;    // ops that precede the pivot's first run in every plan
+  std::vector<std::uint64_t> descendants;  // ops that follow it in every plan
 };
 
 Kin find_kin(const Problem& problem, std::span<const OpId> pivots);
 
-// The pivots after which some descendant reads the tensor, or for a graph output all of them.
+// A bit for each pivot that has a descendant reading the tensor. A graph output has all bits set.
 std::uint64_t needed_after(const Problem::Tensor& tensor, const Kin& kin);
 
 // The ops that leave least room for what is needed after them, the tightest first. The budget is

@@ -9,7 +9,7 @@
 namespace remate {
 namespace {
 
-// HiGHS takes some hundreds of bytes for each.
+// HiGHS takes some hundreds of bytes for each term.
 constexpr std::size_t most_terms = 5'000'000;
 
 void check_size(std::size_t terms) {
@@ -59,7 +59,7 @@ void Formulation::add_lifetime(OpId stage, TensorId id) {
   const bool may_be_made = stages_.may_run(stage, tensor.producer);
   if (!may_be_made && held_[stage][id] == no_column) return;
 
-  // The ways for it to leave the stage, the latest first.
+  // The ways for the tensor to leave the stage, the latest first.
   std::vector<Term> leaving{{held_[stage + 1][id]}};
   const auto add_freed = [&](OpId op, Bytes reused) {
     leaving.push_back({program_.add_continuous(1)});

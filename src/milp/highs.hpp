@@ -21,7 +21,7 @@ struct Attempt {
 };
 
 struct Outcome {
-  bool optimal = false;       // the last solution is
+  bool optimal = false;       // whether the last solution is proven optimal
   double bound = -unbounded;  // no solution costs less; infinite if there is none
 };
 

@@ -19,14 +19,14 @@ namespace {
 // The program grows with the square of this. Checkmate's largest graph had 353.
 constexpr std::size_t most_ops = 400;
 
-// The rest is for ending HiGHS and checking the plan.
+// The rest of the time limit is for ending HiGHS and checking the plan.
 constexpr double share_of_time_limit = 0.98;
 
 // HiGHS's tolerances may let a plan through that is some bytes over. Each retry has less room.
 constexpr std::array retry_margins{0.0, 1e-5, 1e-3};
 
-// Rounding raises the peak, so the relaxation gets these shares of the room: the paper's first.
-// The rest of them are tried only while nothing fits.
+// Rounding raises the peak, so the relaxation gets these shares of the room, Checkmate's first.
+// Those after the first two are tried only while nothing fits.
 constexpr std::array allowances{0.9, 1.0, 0.8, 0.7, 0.5};
 constexpr std::size_t allowances_always_tried = 2;
 constexpr int thresholds = 50;
@@ -45,7 +45,7 @@ bool is_out_of_time(const Workers& workers) {
   return workers.cancelled() || workers.share_of_time_used() > share_of_time_limit;
 }
 
-// On a worker, so that the caller's thread goes on reporting progress.
+// Solves on a worker, so that the calling thread goes on reporting progress.
 Outcome solve_in_time(const IntegerProgram& program, Attempt attempt, Workers& workers) {
   double shown = 0;
   attempt.should_stop = [&] {

@@ -21,7 +21,7 @@ struct StagedPlan {
   double overhead_bound = 0;  // for staged plans only
 };
 
-// It starts from the cheapest of the valid schedules that fits once it is put into stages.
+// Solves the program exactly, from the cheapest of `starts` that fits once it is put into stages.
 std::optional<StagedPlan> solve_stages(const Problem& problem, Bytes budget,
                                        std::span<const Steps> starts, Workers& workers);
 

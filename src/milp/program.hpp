@@ -22,7 +22,7 @@ struct IntegerProgram {
 
   std::vector<double> row_lower;
   std::vector<double> row_upper;
-  std::vector<int> row_starts{0};  // in `terms`, and their end
+  std::vector<int> row_starts{0};  // each row's first index in `terms`, and then their end
   std::vector<Term> terms;
 
   int column_count() const { return static_cast<int>(costs.size()); }

@@ -18,8 +18,8 @@ constexpr std::size_t most_pivots = 8;
 constexpr double absolute_margin = 1e-5;
 constexpr double relative_margin = 1e-6;
 
-// For several pivots at once. Each has its own choice of what to hold when it first runs, and an
-// op that any of them needs again is paid for once.
+// The bound's program for several pivots at once. Each pivot has its own choice of what to hold,
+// and an op that any of them needs again is paid for once.
 class PivotProgram {
  public:
   PivotProgram(const Problem& problem, Bytes budget)
@@ -61,7 +61,7 @@ class PivotProgram {
   }
 
  private:
-  // An op that is no ancestor of the pivot may first run after it, for nothing.
+  // An op that is no ancestor of the pivot may first run after it, at no extra cost.
   int add_run(OpId op, OpId pivot, const Kin& kin) {
     const int column = program_.add_binary(0);
     if (kin.ancestors[op] == 0) return column;

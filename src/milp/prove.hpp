@@ -1,4 +1,4 @@
-// The bound of bound/cut.hpp with whole tensors: a cut's price lets it hold a part of one.
+// Tightens the bound of bound/cut.hpp by holding only whole tensors. A price allows fractions.
 #pragma once
 
 #include "bound/bound.hpp"

@@ -10,7 +10,7 @@
 
 namespace remate {
 
-// The plain step's cost, so that an op's is seldom near a tolerance.
+// The plain step's cost in the program's units, large so that an op's is seldom near a tolerance.
 inline constexpr double plain_cost_units = 1 << 14;
 
 class ByteScale {

@@ -19,9 +19,9 @@ class Stages {
 
   // These two leave out what the graph forbids, and what nothing could read.
   bool may_run(OpId stage, OpId op) const { return op <= stage && stage <= last_run_[op]; }
-  bool may_hold(OpId stage, TensorId tensor) const;  // as it begins; count() is the end
+  bool may_hold(OpId stage, TensorId tensor) const;  // as the stage begins; count() is the end
 
-  // Every matrix of repeats gives a valid schedule. Those that nothing reads are left out.
+  // Every matrix of repeats gives a valid schedule. Repeats that nothing reads are left out.
   Steps schedule(const Matrix& repeats) const;
 
   // The schedule with the fewest repeats in which each stage begins with only the `held` tensors,
@@ -33,8 +33,8 @@ class Stages {
 
  private:
   const Problem& problem_;
-  std::vector<OpId> last_run_;   // for each op, a stage
-  std::vector<OpId> last_read_;  // for each tensor
+  std::vector<OpId> last_run_;   // for each op, the last stage in which it may run
+  std::vector<OpId> last_read_;  // for each tensor, the last stage that may read it
 };
 
 // The same problem, in which first runs must keep the plain order.

@@ -13,7 +13,7 @@ namespace remate {
 struct Contender {
   std::string solver;
   std::string candidates;    // empty unless the solver takes them
-  std::optional<Plan> plan;  // a rule that does not fit shows its smallest
+  std::optional<Plan> plan;  // for a rule that does not fit, its smallest plan
   std::string status;        // fits, over budget, none found, impossible or refused
   std::string reason;        // why it was refused
   double seconds = 0;
@@ -25,8 +25,8 @@ struct Comparison {
   std::vector<Contender> contenders;
 };
 
-// No names means all solvers, with `keep` if the options have its list. `min` is that of `auto`.
-// The time limit is for each solver.
+// Empty `names` means every solver, `keep` only if the options have its list. A budget of `min` is
+// resolved by the `auto` solver. The time limit applies to each solver.
 Comparison compare(const Graph& graph, const Budget& budget, std::span<const std::string> names,
                    const PlanOptions& options);
 

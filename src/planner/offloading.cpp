@@ -16,8 +16,8 @@ constexpr int most_searches = 4;
 
 enum class Away : std::uint8_t { nothing, residents, everything };
 
-// The tensors that are away take memory only while an op uses them. A `hopeful` graph takes each
-// reuse of theirs to happen, so no plan with moves needs less than it does.
+// Returns the graph with the `away` tensors taking memory only while an op uses them. `is_hopeful`
+// assumes that all their reuses happen, so that no plan with moves needs less than that graph.
 Graph with_away(Graph graph, Away away, bool is_hopeful = false) {
   graph.bandwidth.reset();
   const std::vector<OpId> producer = producers(graph);
@@ -113,7 +113,7 @@ Plan OffloadPlanner::plan(Bytes budget, const std::vector<Steps>& seeds, bool is
   consider(plain_steps(graph_));
   for (const Steps& steps : seeds) consider(steps);
   search(all_present_, budget);
-  // The residents that stay, or are on their way, take from what the activations could have.
+  // Residents that stay or are in transit take room from the activations, so try a lower budget.
   const Bytes floor = largest_op_memory(make_problem(residents_away_.graph));
   const Bytes top = residents_away_.planner.plain_peak_bytes();
   if (budget > floor) search(residents_away_, std::min(budget, top) * 3 / 4 + floor / 4);

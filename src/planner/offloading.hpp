@@ -8,7 +8,7 @@
 
 namespace remate {
 
-// The memory of the op that needs most, with all else away that can be.
+// The memory of the op that needs most, with every other movable tensor away.
 Bytes least_peak(const Graph& graph);
 
 class OffloadPlanner {
@@ -21,6 +21,7 @@ class OffloadPlanner {
   void set_smallest(const Steps& steps);
 
  private:
+  // A copy of the graph with some tensors taken to be away, and its planner.
   struct Variant {
     Variant(Graph own, const PlanOptions& options)
         : graph(std::move(own)), planner(graph, options) {}

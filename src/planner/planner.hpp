@@ -30,7 +30,7 @@ class Planner {
   // not fall back on the smallest, and its error names no budget.
   Plan plan(Bytes budget, std::vector<Steps> seeds = {}, bool is_tentative = false);
 
-  // One search, and none if no plan can fit or have less overhead than that. It makes no moves.
+  // Searches once, without moves, unless the bound rules out a fit with less than `most_overhead`.
   std::optional<Steps> attempt(Bytes budget, double most_overhead);
   Bound bound_for(Bytes budget);
 

@@ -48,7 +48,8 @@ Contest hold_contest(const Task& task, Baseline baseline, std::optional<Bytes> b
   return contest;
 }
 
-// Without a budget the rule uses its own setting, if it has one, and else the one with least peak.
+// With `no_room` the rule uses the setting with the lowest peak. Without a budget it uses its own
+// setting, if it has one.
 Steps lowest_of_rule(const Task& task, Baseline baseline, std::optional<Bytes> budget) {
   const Contest contest = hold_contest(task, baseline, budget, usual_limits(task));
   if (const std::optional<Entry>& smallest = contest.smallest()) return smallest->steps;
@@ -108,7 +109,7 @@ Steps smallest_by_search(const Task& task) {
   return lowest;
 }
 
-// The default planner, bound to the plain order of first runs, on a share of the time.
+// Runs the default planner on a share of the time, with first runs kept in the plain order.
 std::optional<Steps> search_in_order(const Request& request, double& staged_bound) {
   struct OutOfTime {};
   PlanOptions options{.time_limit = warm_start_time_share * request.options.time_limit.value_or(1),

@@ -21,7 +21,7 @@ struct Task {
   Workers& workers;
 };
 
-// A budget that is not proven impossible. Except for a rule, it is under the plain peak.
+// A task whose budget is not proven impossible and, except for a rule, is under the plain peak.
 struct Request : Task {
   Bytes budget = 0;
   const Bound& bound;

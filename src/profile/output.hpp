@@ -10,7 +10,7 @@ namespace remate {
 // The totals, the phases, and the top layers and ops by time and by memory.
 std::string profile_table(const Profile& profile, const Ranking& ranking);
 
-// With each run's mean time.
+// A trace file in which each run of an op takes its mean time.
 std::string profile_trace(const Profile& profile);
 
 }  // namespace remate

@@ -12,7 +12,7 @@
 
 namespace remate {
 
-// A record names one of the first four. An op's later runs count as the last.
+// A record names one of the first four phases. An op's repeats count as "recomputed".
 inline constexpr std::array<std::string_view, 5> profile_phases{"forward", "loss", "backward",
                                                                 "update", "recomputed"};
 
@@ -45,7 +45,7 @@ struct Profile {
   std::vector<OpRecord> records;  // in the order of running
   std::vector<bool> is_repeat;
   ProfileRow total;
-  std::vector<ProfileRow> ops;  // these two in order of first appearance
+  std::vector<ProfileRow> ops;  // ops and layers are in order of first appearance
   std::vector<ProfileRow> layers;
   std::vector<ProfileRow> phases;  // those that occur
 
@@ -73,7 +73,7 @@ struct Ranking {
 
 std::vector<ProfileRow> top_rows(std::vector<ProfileRow> rows, const Ranking& ranking);
 
-// Each op costs its median time. The others' costs are scaled as those were, on the whole.
+// Sets each profiled op's cost to its median time, and scales the others by the same overall ratio.
 // Throws InputError if the profile has under half of the graph's ops.
 Graph with_measured_costs(Graph graph, const Profile& profile);
 

@@ -14,7 +14,7 @@ struct Estimate {
   bool fits = false;
   Bytes smallest_budget = 0;
   Bytes plain_peak = 0;
-  // The following are of the plan within the budget, or else of the smallest.
+  // The following describe the plan within the budget, or the smallest plan if none fits.
   Bytes peak = 0;
   double slowdown = 0;
   RoleBytes by_owner{};  // at its peak
@@ -26,14 +26,14 @@ struct PlanOfGraph {
   const Plan& plan;
 };
 
-// The three may be of different graphs, since a step is split more finely for a tighter budget.
+// The three plans may have different graphs, since a tighter budget splits a step more finely.
 Estimate make_estimate(std::string device, Bytes budget, const PlanOfGraph& plain,
                        const PlanOfGraph& smallest, const std::optional<PlanOfGraph>& within);
 
 // The budget in bytes. It must not be "auto".
 Bytes budget_bytes(const Budget& budget, Bytes plain_peak, Bytes smallest_budget);
 
-// More rows may follow the estimate's own.
+// The rows in `more` are added to the estimate's own.
 std::string estimate_table(const Estimate& estimate,
                            const std::vector<std::pair<std::string, std::string>>& more = {});
 

@@ -11,7 +11,7 @@
 namespace remate {
 
 struct LayerFigures {
-  std::string_view name;  // into the graph; empty for what has no layer
+  std::string_view name;  // points into the graph; empty for ops without a layer
   std::size_t ops = 0;
   double cost = 0;  // in the plain step
   std::size_t extra_runs = 0;

@@ -37,7 +37,7 @@ struct TensorUse {
   std::string_view layer;  // its producer's or, if it is resident, its first reader's
 };
 
-// Bytes that a tensor holds over a range of steps. Those that an output takes over are the
+// The bytes that a tensor holds over a range of steps. Bytes that an output takes over count as the
 // output's.
 struct Holding {
   TensorId tensor = 0;

@@ -31,7 +31,7 @@ std::string figures_html(const Plan& plan, std::span<const Bytes> measured) {
   return html;
 }
 
-// Drawn twice, since one picture scaled down to a phone would be unreadable.
+// Each chart is drawn in two sizes, since one picture scaled down to a phone would be unreadable.
 template <typename Draw>
 std::string both_sizes(int frame_height, const Draw& draw) {
   return fmt::format(R"(<div class="wide">{}</div><div class="narrow">{}</div>)",

@@ -30,7 +30,7 @@ struct Peak {
 Peak find_peak(const Graph& graph, std::span<const OpId> steps, std::size_t shown = 5);
 Peak find_peak(const Graph& graph, const Plan& plan, std::size_t shown = 5);
 
-// Its size, its split by role and its largest tensors, under a title such as "Plain peak".
+// The peak's size, its split by role and its largest tensors, under a title such as "Plain peak".
 std::string peak_table(const Peak& peak, const std::string& title);
 
 // The largest tensors as one line, for an error.

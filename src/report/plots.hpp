@@ -24,7 +24,7 @@ Drawing schedule_plot(const Graph& graph, const Plan& plan, const Occupancy& occ
 Drawing curve_plot(const Graph& graph, const Plan& plan, const Tradeoff& tradeoff,
                    const ChartSize& size);
 
-// All that the plots use.
+// Every ink that the plots use.
 std::vector<Ink> plot_inks();
 
 }  // namespace remate

@@ -9,7 +9,7 @@
 
 namespace remate {
 
-// What takes a search to learn about a graph.
+// The facts about a graph that take a search to find.
 struct Findings {
   std::size_t shown = 5;  // tensors at a peak
   std::optional<Plan> smallest;
@@ -20,7 +20,7 @@ struct Findings {
 std::string graph_table(const Graph& graph, const Findings& findings);
 std::string graph_json(const Graph& graph, const Findings& findings);
 
-// Only what `verify` has checked.
+// The JSON holds only the figures that `verify` has checked.
 std::string verified_json(const Plan& plan);
 
 }  // namespace remate

@@ -18,7 +18,7 @@ std::string format_table(const std::string& title, const std::vector<TableRow>& 
 // "1.25 s", "310 us".
 std::string format_seconds(double seconds);
 
-// "12.5%". Of a whole of zero, any part is 0%.
+// "12.5%", or "0.0%" if the whole is zero.
 std::string format_share(double part, double whole);
 
 // A layer's or an op's name as a table's last column shows it.

@@ -23,7 +23,7 @@ std::vector<Plan> baseline_plans(const Graph& graph, PlanOptions options) {
   return plans;
 }
 
-// Closer together at the tight end, where the curve bends.
+// The budgets are closer together at the tight end, where the curve bends.
 std::set<Bytes> choose_budgets(Bytes lowest, Bytes plain_peak) {
   std::set<Bytes> budgets{std::max<Bytes>(1, plain_peak)};
   for (int index = 0; index < spaced_budgets; ++index) {

@@ -75,7 +75,7 @@ class Lowering {
     return slots;
   }
 
-  // The new tensor takes the old one's slot where that dies here, and otherwise a copy of it.
+  // An in-place op writes into its input's slot if that input dies here, and otherwise into a copy.
   void prepare_writes(const Capture::Source& source, std::vector<TensorId>& dying) {
     for (const auto& [storage, tensor] : source.writes) {
       if (std::erase(dying, source.reads.at(storage)) == 0) {

@@ -30,7 +30,7 @@ struct Instruction {
   bool repeat = false;  // the node has run before
   // A reusable input that dies here. The plan counts on the first output taking its place.
   std::optional<Slot> spent;
-  std::int64_t step = 0;  // of the plan; those that rebuild the results come after its last
+  std::int64_t step = 0;  // its step in the plan; results are rebuilt after the last step
 };
 
 struct Program {

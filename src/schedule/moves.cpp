@@ -21,7 +21,7 @@ class MoveSimulator {
       tensors_[id].is_resident = producer[id] == no_op;
       if (tensors_[id].is_resident) tensors_[id].last_read = std::ssize(steps);
     }
-    for (const Op& op : graph.ops) {  // in the step before
+    for (const Op& op : graph.ops) {  // the previous training step has changed these
       for (const TensorId id : op.overwrites) tensors_[id].has_changed = true;
     }
   }

@@ -123,7 +123,7 @@ Bytes largest_op_memory(const Problem& problem) {
 }
 
 std::vector<Bytes> memory_by_step(const Problem& problem, std::span<const OpId> steps) {
-  // From the end, where a copy's last read comes first.
+  // The pass runs backwards, so that it meets each copy's last read first.
   std::vector<bool> held;
   Bytes level = problem.resident_bytes;
   for (const Problem::Tensor& tensor : problem.tensors) {

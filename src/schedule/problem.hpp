@@ -14,15 +14,15 @@ using Steps = std::vector<OpId>;
 
 struct Input {
   TensorId tensor = 0;
-  Bytes reused = 0;  // what an output takes over where this is the copy's last read
+  Bytes reused = 0;  // the bytes that an output takes over if this is the copy's last read
 };
 
 // One end of a rule that an earlier op runs before a later op's first run.
 struct Precedence {
   enum class Kind : std::uint8_t {
-    first_run,  // the earlier op's first run must
-    every_run,  // all its runs must: it reads what the later op overwrites
-    courtesy,   // two writes to one tensor: the format lets them swap, and no planner should
+    first_run,  // only the earlier op's first run must come before
+    every_run,  // all its runs must come before: it reads what the later op overwrites
+    courtesy,   // two writes to one tensor: the format lets them swap, but planners do not
   };
 
   OpId op = 0;

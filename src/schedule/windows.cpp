@@ -14,7 +14,7 @@ std::vector<Step> window_starts(const Graph& graph, std::span<const OpId> steps)
 
   std::vector<Step> starts;
   Bytes alive = simulation.resident_bytes;
-  Bytes most = 0;  // that the current window can hold
+  Bytes most = 0;  // the most bytes that the current window may hold
   bool is_closed = true;
   for (Step step = 0; step < std::ssize(steps); ++step) {
     const Op& op = graph.ops[steps[step]];

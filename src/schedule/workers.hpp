@@ -1,4 +1,4 @@
-// Runs a planner's tasks on other threads while the caller's reports progress.
+// Runs a planner's tasks on other threads while the calling thread reports progress.
 #pragma once
 
 #include <atomic>
@@ -20,17 +20,17 @@ class Workers {
   // on_progress cancels the rest, and is thrown once they have stopped.
   void run(int count, const std::function<void(int)>& task);
 
-  // What follows takes this share of the work that is left, and heeds the time limit or not.
+  // Starts a phase that takes `share` of the remaining work, and heeds the time limit or not.
   enum class TimeLimit : std::uint8_t { heeded, ignored };
   void begin_phase(double share, TimeLimit time_limit);
 
   // Keeps back, for the end, as much of the time limit as has been used.
   void reserve_as_long_again() { reserve_ = Clock::now() - start_; }
 
-  // For another plan: the time limit and the progress start again.
+  // Restarts the time limit and the progress, for another plan.
   void restart();
 
-  // The rest is for tasks, on any thread.
+  // Tasks may call the following from any thread.
 
   bool cancelled() const { return cancelled_; }
   double share_of_time_used() const;  // 0 without a limit

@@ -8,10 +8,10 @@
 namespace remate {
 namespace {
 
-// Prices, the temperature and the clock are looked at between ticks.
+// A tick is a batch of moves. Prices, the temperature and the clock are updated between ticks.
 constexpr int moves_per_tick = 32;
 
-// In work for each step, so that rebalancing takes a few percent of the time.
+// The work between two rebalances, per step, so that they take a few percent of the time.
 constexpr std::int64_t rebalance_interval = 100;
 
 // Without a budget, the target starts this share of the produced bytes under the best peak.
@@ -19,7 +19,7 @@ constexpr double target_lead = 0.03;
 
 constexpr double shift_share = 0.5;
 
-// The share of a walk for which the penalty is soft, and how much of its softness is then left.
+// The penalty is soft for this share of a walk, and decays to this share of its first softness.
 constexpr double soft_share = 0.7;
 constexpr double last_softness = 0.003;
 
@@ -79,7 +79,7 @@ class Annealer {
     return (workers_.share_of_time_used() - first_time_) / (annealing_.time_share - first_time_);
   }
 
-  // A soft walk seldom fits, so under a time limit it hardens by half time.
+  // A walk seldom fits while its penalty is soft, so under a time limit it hardens by half time.
   double softness(double done) const {
     const double hardened = std::max(done / soft_share, 4 * share_timed() - 1);
     return hardened < 1 ? annealing_.first_softness * std::pow(last_softness, hardened) : 0;
@@ -123,7 +123,7 @@ class Annealer {
 
   void try_move(double temperature) {
     timeline_.add_work(4);
-    // Drawn first, so that a move can give up as soon as it cannot pass.
+    // The acceptance threshold is drawn first, so that a move can give up once it cannot pass.
     const double ceiling = now_.energy - temperature * std::log(walk_.random.fraction());
     if (!propose(ceiling) || timeline_.size() > step_limit_) return timeline_.undo();
     walk_.objective.evaluate(timeline_, next_);
@@ -136,7 +136,7 @@ class Annealer {
     note_if_best();
   }
 
-  // Copying a schedule takes time, so the walk first goes on for a while without losing ground.
+  // Copying a schedule is slow, so a new best is saved later. Until then no move may worsen it.
   void note_if_best() {
     if (!goal_.fits(now_.peak_bytes)) return;
     const double rank = goal_.rank(now_.peak_bytes, timeline_.overhead());

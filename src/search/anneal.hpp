@@ -8,7 +8,7 @@
 
 namespace remate {
 
-// One walk. Its price and temperatures are in shares of the plain cost.
+// The settings of one walk (see Walk). The price and temperatures are in shares of the plain cost.
 struct Annealing {
   std::uint64_t seed = 0;
   std::int64_t work = 0;  // as Timeline counts it
@@ -17,10 +17,10 @@ struct Annealing {
   double last_temperature = 0;
   double first_softness = 0;  // of the penalty, in bytes; it hardens as the walk goes on
   double progress_share = 0;
-  double time_share = 1;  // once any plan fits, it ends when this much of the time limit is used
+  double time_share = 1;  // once any plan fits, the walk ends at this share of the time limit
 };
 
-// The best schedule that fits among those the walk passes, the start included, or else its last.
+// Returns the best fitting schedule that the walk visits, `start` included, or else its last one.
 Candidate anneal(const Problem& problem, const Candidate& start, const Goal& goal,
                  const Annealing& annealing, Workers& workers);
 

@@ -25,8 +25,8 @@ int advance(int states, int snapshots) {
   return std::max(1, static_cast<int>(links));
 }
 
-// The ops up to the peak, split wherever little more than one op's outputs pass on.
-// State i is what links 0 to i - 1 pass on.
+// The ops before the peak as a chain of links, split wherever little more than one op's outputs
+// is still needed. State i is the tensors that links 0 to i - 1 pass on.
 struct Links {
   std::vector<int> starts;   // positions in the order, and one past the last link
   std::vector<int> link_of;  // for each op, or -1
@@ -68,7 +68,7 @@ class Reversal {
   std::optional<Steps> run(int step_limit) {
     const int last_state = static_cast<int>(links_.starts.size()) - 1;
     for (int at = 0; at < links_.starts.back(); ++at) run_first(order_[at]);
-    int state = last_state;  // all from here on is at hand
+    int state = last_state;  // the tensors of this state and later ones are in memory
     for (const Input& input : problem_.ops[order_[links_.starts.back()]].inputs) {
       if (state_for(input.tensor) == last_state - 1) state = last_state - 1;
     }

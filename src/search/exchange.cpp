@@ -1,5 +1,5 @@
-// The move of several edits, mostly one repeat traded for others. Either half alone is usually
-// refused: the first breaks the budget and the second only adds cost.
+// The compound move, which mostly trades one repeat for others. Either half alone is usually
+// rejected: dropping a repeat breaks the budget, and adding one only adds cost.
 #include "search/walk.hpp"
 
 namespace remate {

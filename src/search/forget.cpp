@@ -7,10 +7,10 @@
 namespace remate {
 namespace {
 
-// A typical limit, in runs: each move draws its own.
+// The typical limit on how many runs one move delays. Each move draws its own limit.
 constexpr int longest_delay = 256;
 
-// A trade mostly pays between neighbours, such as the outputs of one block and of the next.
+// Prefers an op near the last one edited, since a trade mostly pays between neighbouring blocks.
 OpId choose_repeated_op(Walk& walk) {
   Timeline& timeline = walk.timeline;
   if (walk.last_op && !walk.lottery.empty() && walk.random.chance(0.7)) {
@@ -36,8 +36,8 @@ std::optional<Place> first_read(const Timeline& timeline, RunId run) {
   return first;
 }
 
-// Takes the suspects, the latest first, and erases each or moves it to its first read if that comes
-// after `gap`. Their sources follow.
+// Erases each unread suspect, the latest first, and delays the others to their first read if that
+// comes after `gap`. Their sources then become suspects. Returns false if too many would move.
 bool delay_sources(Walk& walk, RunId gap) {
   Timeline& timeline = walk.timeline;
   std::vector<RunId>& waiting = walk.suspects;

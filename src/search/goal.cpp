@@ -12,7 +12,7 @@ constexpr double worth_of_memory = 20;
 // Above any overhead, so that a schedule that fits ranks before all that do not.
 constexpr double over_budget_rank = 1e9;
 
-// How close to the bound is close enough: a share of it, between two shares of the plain cost.
+// The search stops this near the bound: a share of the bound, clamped to shares of the plain cost.
 constexpr double relative_gap = 5e-3;
 constexpr double least_gap = 1e-7;
 constexpr double most_gap = 1e-4;

@@ -33,7 +33,7 @@ struct Goal {
     return rank(candidate.peak_bytes, candidate.overhead);
   }
 
-  // Nothing could be better by enough to matter.
+  // Whether the candidate is so near the bounds that searching on is not worthwhile.
   bool is_met(const Candidate& candidate) const;
 };
 

@@ -8,7 +8,7 @@ namespace {
 
 constexpr int tickets_per_tensor = 4;  // on average
 
-// In tickets. Each draw takes a random multiple of the least reach.
+// draw_near looks least_reach tickets to either side, times a random factor.
 constexpr int least_reach = 16;
 constexpr int most_reaches = 16;
 

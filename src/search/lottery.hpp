@@ -8,7 +8,8 @@
 
 namespace remate {
 
-// Tickets go by the square root of size: large tensors matter most, and small ones fill gaps.
+// A tensor's chance grows with the square root of its size: large tensors matter most, but small
+// ones fill gaps.
 class Lottery {
  public:
   explicit Lottery(const Problem& problem);

@@ -3,10 +3,10 @@
 namespace remate {
 namespace {
 
-// Even an op that costs nothing is not repeated for nothing. In shares of a mean op's cost.
+// Each step adds this share of a mean op's cost, so that even a free op is not repeated needlessly.
 constexpr double step_cost = 1e-3;
 
-// As multiples of the first price.
+// These are multiples of the first price.
 constexpr double lowest_price = 0.1;
 constexpr double highest_price = 1e12;
 constexpr double price_step = 1.05;
@@ -14,7 +14,7 @@ constexpr double price_step = 1.05;
 // A margin changes by this share of its region's distance from the target.
 constexpr double margin_step = 0.1;
 
-// On mean memory, so that moves that change neither cost nor peak do not drift to holding more.
+// A small price on mean memory keeps moves that change neither cost nor peak from holding more.
 constexpr double holding_price = 0.02;
 
 }  // namespace
@@ -25,7 +25,7 @@ Objective::Objective(Bytes target, double price) : target_(target), first_price_
 
 void Objective::set_softness(double bytes) {
   const double stiffness = bytes > 0 ? first_price_ / bytes : 0;
-  // The slopes at the target stay as they are.
+  // The margins are rescaled so that the penalty's slope at the target stays the same.
   const double scale = bytes > 0 ? stiffness_ / stiffness : 0;
   for (double& margin : margins_) margin *= scale;
   stiffness_ = stiffness;

@@ -25,6 +25,7 @@ struct Score {
     double bytes = 0;  // over the target less the region's margin
   };
 
+  // The energy is the figure that the search minimises.
   double energy = 0;
   double penalty = 0;  // the part of the energy that bytes over the target make
   Bytes peak_bytes = 0;
@@ -40,15 +41,16 @@ class Objective {
 
   void set_target(Bytes target) { target_ = target; }
 
-  // The bytes over which a region's slope grows by the first price, or 0 for the hard penalty.
+  // Sets the excess bytes over which the soft penalty's slope grows by the first price. With 0 the
+  // penalty is hard.
   void set_softness(double bytes);
 
   void evaluate(Timeline& timeline, Score& score) const;
 
-  // What it would gain to free some bytes from one region to another.
+  // How much the penalty would fall if `bytes` were freed in each of these regions.
   double relief(const Score& score, int first_region, int last_region, double bytes) const;
 
-  // A step where memory is short, or the peak if the timeline fits.
+  // Draws a hot place: a step where memory is short, or the peak if the timeline fits.
   Place hot_place(Timeline& timeline, const Score& score, Random& random) const;
 
   // Makes bytes dearer where the timeline is over the target and cheaper where there is room, so

@@ -17,7 +17,7 @@
 
 namespace remate {
 
-// A stretch of steps, measured from the memory held before it.
+// The net change and the peak of memory over some steps, relative to the level before them.
 struct Stretch {
   static constexpr Bytes no_peak = std::numeric_limits<Bytes>::min() / 2;
 

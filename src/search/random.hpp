@@ -23,13 +23,13 @@ class Random {
   double fraction() { return static_cast<double>((bits() >> 11) + 1) * 0x1p-53; }  // never 0
   bool chance(double probability) { return fraction() <= probability; }
 
-  // From 1 to about `limit`, each power of two as likely as the next.
+  // Draws from 1 to about `limit`, with each power of two as likely as the next.
   int scale(unsigned limit) {
     const int low = 1 << below(std::bit_width(limit));
     return low + below(low);
   }
 
-  // The same on either side of zero.
+  // Like `scale`, but on either side of zero, and zero can be drawn.
   int signed_scale(unsigned limit) { return chance(0.5) ? scale(limit) - 1 : -scale(limit); }
 
   template <typename Items>

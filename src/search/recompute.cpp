@@ -13,7 +13,7 @@ constexpr int longest_chain = 64;
 constexpr int longest_blind_chain = 8;
 constexpr int most_candidates = 4;
 
-// As late as can be, but now and then earlier: the chain itself takes memory while it runs.
+// Places the chain as late as possible, or sometimes earlier, since it takes memory as it runs.
 Place choose_place(Walk& walk, const Idle& idle, Place hot) {
   const Timeline& timeline = walk.timeline;
   const Problem& problem = timeline.problem();
@@ -81,7 +81,7 @@ class ChainBuilder {
     return true;
   }
 
-  // The least cost for each byte freed that `build` met.
+  // The lowest cost per byte freed among the chains that `build` tried.
   double rate() const { return rate_; }
 
  private:
@@ -93,7 +93,7 @@ class ChainBuilder {
     return walk_.objective.relief(now_, first_region_, last_region_, static_cast<double>(bytes));
   }
 
-  // A run that nothing else reads, or that the chain replaces, only changes its place.
+  // A repeat is free if it replaces a later run, or an earlier one that nothing else reads.
   double added_cost(OpId id) const {
     const Problem::Op& op = problem_.ops[id];
     if (chain_.takes_later_runs && timeline_.place(timeline_.runs_of(id).back()) >= at_) return 0;

@@ -19,15 +19,15 @@ struct Temper {
   double softness = 0;
 };
 
-// One walk for each, whatever the number of threads. No single one suits every graph: soft walks do
-// best where tensors are many, and hard ones where a few large tensors decide.
+// There is one walk for each temper, whatever the number of threads. No temper suits every graph:
+// soft penalties do best where tensors are many, and hard ones where a few large tensors decide.
 constexpr std::array tempers{Temper{0.02, 0}, Temper{0.2, 100}, Temper{0.05, 300},
                              Temper{0.45, 20}};
 constexpr double final_temperature = 0.005;
 constexpr double cooling_per_round = 0.5;
 constexpr int most_rounds = 4;
 
-// A binomial schedule may be this many times as long as a walk may make one, if a budget needs it.
+// A binomial seed may be this many times as long as step_limit, if a budget needs it.
 constexpr int long_seed_factor = 4;
 
 // Where a search starts.
@@ -74,7 +74,7 @@ void add_seeds(const Problem& problem, const Steps& order, Bytes budget, const B
   }
 }
 
-// The two most promising seeds share the walks. A cheap one a little over the budget is promising.
+// Shares the walks between the two best seeds. A cheap seed a little over the budget can be one.
 std::vector<Candidate> choose_starts(const Goal& goal, Outset& outset) {
   std::ranges::stable_sort(outset.seeds, {}, [&](const Candidate& seed) {
     if (goal.fits(seed.peak_bytes)) return goal.rank(seed);
@@ -102,7 +102,7 @@ void select(const Goal& goal, const Candidate& best, int survivors, std::vector<
   }
 }
 
-// Rounds of walks side by side, fewer of which go their own way each time.
+// Runs rounds of parallel walks. After each round, more of them restart from the best schedule.
 Candidate improve(const Problem& problem, const Goal& goal, Outset outset, Workers& workers) {
   const auto rank = [&](const Candidate& candidate) { return goal.rank(candidate); };
   Candidate best = std::ranges::min(outset.seeds, {}, rank);
@@ -134,7 +134,7 @@ Candidate improve(const Problem& problem, const Goal& goal, Outset outset, Worke
     for (const Candidate& walk : walks) {
       if (rank(walk) < rank(best)) best = walk;
     }
-    // Without a budget, or with few rounds, there is too little work to spread.
+    // Without a budget, or with few rounds, work is scarce, so walks restart from the best.
     select(goal, best, goal.budget && rounds == most_rounds ? walk_count - round : 0, walks);
   }
   const Bytes limit = std::max(best.peak_bytes, goal.budget.value_or(0));
@@ -168,7 +168,7 @@ Candidate search_smallest(const Problem& timed, Workers& workers) {
   Steps& order = outset.order;
   workers.run(1, [&](int) { order = tidy_order(problem); });
   outset.seeds.push_back(measure(problem, order));
-  // Seeds for ever tighter budgets, as long as that lowers the peak by a tenth.
+  // Add seeds for ever tighter budgets, as long as that lowers the peak by a tenth.
   for (Bytes peak = outset.seeds.front().peak_bytes, needed = peak + 1; peak < needed;) {
     const Bytes budget = goal.peak_bound + (peak - goal.peak_bound) / 3;
     const Bound bound = prove_bound(problem, budget, workers);

@@ -16,8 +16,8 @@ namespace remate {
 Candidate search(const Problem& problem, Bytes budget, const Bound& bound,
                  const std::vector<Steps>& seeds, std::uint64_t random_seed, Workers& workers);
 
-// A schedule with a low peak. Nothing changes it but the graph's structure, as long as the workers
-// ignore the time limit. Its overhead is in structural costs.
+// Finds a schedule with a low peak. The result depends only on the graph's structure, as long as
+// the workers ignore the time limit. Its overhead is in the costs of with_structural_costs.
 Candidate search_smallest(const Problem& problem, Workers& workers);
 
 }  // namespace remate

@@ -28,7 +28,7 @@ class Shifter {
     join(run);
   }
 
-  // Takes all that follows from the tensor's next reads, such as a gradient's whole update.
+  // Adds the tensor's next readers and their descendants, such as a gradient's whole update.
   bool add_descendants(const Idle& idle) {
     limit_ = largest_tail;
     join_readers(idle.tensor, idle.next);

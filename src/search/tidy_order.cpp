@@ -7,7 +7,8 @@
 namespace remate {
 namespace {
 
-// An optimizer's update of one parameter is smaller than this, and a network's trunk is larger.
+// An op's tail is all its descendants. One parameter's update is under this limit, and the rest of
+// a network is over it.
 constexpr std::size_t largest_tidied_tail = 64;
 constexpr int longest_path = 32;
 
@@ -58,7 +59,7 @@ class Tidier {
     if (in_group_.insert(op)) group_.push_back(op);
   }
 
-  // Runs all that follows from an op's outputs at once, if that is little and frees memory.
+  // Moves an op's tail up to run right after it, if the tail is small and that frees memory.
   void hoist_tail(OpId root) {
     if (height_[root] > longest_path) return;
     group_.clear();
@@ -68,7 +69,7 @@ class Tidier {
       if (group_.size() > largest_tidied_tail) return;
       for_each_reader(group_[at], [&](OpId reader) { join(reader); });
     }
-    // Ops that come almost straight from resident tensors go along. The tail waits for any other.
+    // A parent near both ends of the graph moves with the tail. The tail waits for any other.
     Place after = place(root);
     for (std::size_t at = 0; at < group_.size(); ++at) {
       if (group_.size() > 2 * largest_tidied_tail) return;
@@ -128,7 +129,7 @@ class Tidier {
     keep();
   }
 
-  // Many runs may land in one bucket, which then makes edits slow.
+  // Commits, and rebalances now and then, since many runs in one bucket make edits slow.
   void keep() {
     timeline_.commit();
     if (timeline_.work() < next_rebalance_) return;

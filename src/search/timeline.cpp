@@ -235,7 +235,7 @@ void Timeline::unlink(TensorId tensor, RunId run) {
   }
 }
 
-// Makes a use free its copy, or with a sign of -1 no longer.
+// Records that a use frees its copy. A sign of -1 takes that back.
 void Timeline::charge_free(const Use& use, Bytes bytes, int sign) {
   Run& run = runs_[use.run];
   run.memory.change -= sign * bytes;

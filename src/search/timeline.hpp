@@ -20,9 +20,10 @@
 
 namespace remate {
 
-using RunId = std::int32_t;  // stays the same while the run is in the timeline
+using RunId = std::int32_t;  // one execution of an op; stable while it is in the timeline
 
-// A bucket and an index in it. Places compare as times do, and hold until the next edit.
+// A position in the timeline: a bucket and an index in it. Places compare in the order of
+// execution, and stay valid until the next edit.
 using Place = std::int64_t;
 
 struct Use {
@@ -39,7 +40,7 @@ class Timeline {
   Steps steps() const;
   int size() const { return size_; }
   double overhead() const { return overhead_; }
-  std::int64_t work() const { return work_; }  // a measure of time that repeats exactly
+  std::int64_t work() const { return work_; }  // a deterministic stand-in for time
   void add_work(int amount) { work_ += amount; }
 
   OpId op(RunId run) const { return runs_[run].op; }
@@ -74,7 +75,7 @@ class Timeline {
   void commit();
   void undo();
 
-  // Evens out the buckets, which moves the regions' borders. It commits.
+  // Commits, and evens out the buckets, which moves the regions' borders.
   void rebalance();
 
  private:

@@ -19,7 +19,7 @@ class Marks {
   void clear() { ++current_; }
   bool contains(int item) const { return item < std::ssize(marks_) && marks_[item] == current_; }
 
-  // False if it was there already.
+  // Returns false if the item was already in the set.
   bool insert(int item) {
     if (item >= std::ssize(marks_)) marks_.resize(2 * static_cast<std::size_t>(item) + 1);
     return std::exchange(marks_[item], current_) != current_;
@@ -45,6 +45,7 @@ struct Chain {
   double estimate = 0;            // of the change in energy
 };
 
+// A walk is one run of simulated annealing: a schedule that random moves edit in place.
 struct Walk {
   Walk(const Problem& problem, std::span<const OpId> steps, const Objective& start,
        std::uint64_t seed);
@@ -55,9 +56,9 @@ struct Walk {
   Lottery lottery;
   std::vector<double> rates;  // for each tensor: what freeing a byte of it cost when last tried
 
-  // Within a move of several edits.
+  // Where the current move last edited, so that its next edit can be nearby.
   std::optional<Place> last_edit;
-  std::optional<OpId> last_op;  // that was repeated or forgotten
+  std::optional<OpId> last_op;  // the op last repeated or forgotten
 
   // Scratch space, so that moves do not allocate.
   Marks marked_ops;
@@ -67,6 +68,7 @@ struct Walk {
   Chain best_chain;
   std::vector<TensorId> frontier;
   std::vector<RunId> group;
+  // Suspects are runs that may have lost their last reader, for `prune` to check.
   std::vector<RunId> suspects;
 };
 
@@ -75,18 +77,18 @@ Place end_of(const Timeline& timeline, const Idle& idle);
 // Whether the op may run once more, at a place.
 bool can_repeat(const Timeline& timeline, OpId op, Place at);
 
-// Whether the op's other runs would do, if nothing read this one.
+// Whether the run could be erased if nothing read it, since the op's other runs meet the rules.
 bool can_go(const Timeline& timeline, RunId run);
 
-// The stretch around a place, if the tensor is idle there.
+// The idle stretch around a place, if the tensor is idle there.
 std::optional<Idle> idle_at(const Timeline& timeline, TensorId tensor, Place place);
 
 constexpr double any_rate = std::numeric_limits<double>::infinity();
 
-// A random tensor that is idle at a place, likelier a large one whose rate is at most `dearest`.
+// Draws a tensor that is idle at a place. It favours large ones whose rate is at most `dearest`.
 std::optional<Idle> find_idle(Walk& walk, Place place, double dearest = any_rate);
 
-// Notes the runs whose copies lose their readers if the run leaves its place.
+// Adds to the suspects the runs whose copies may go unread if this run leaves its place.
 void suspect_sources(Walk& walk, RunId run);
 
 // Erases the suspects that nothing reads, if their ops run elsewhere too, and then their sources.
@@ -98,7 +100,7 @@ void prune(Walk& walk);
 // Frees an idle tensor and makes it again before its next read, with the ancestors that it needs.
 bool recompute(Walk& walk, const Score& now, double ceiling);
 
-// The same, whether or not it seems to gain.
+// Like `recompute`, but whether or not the move seems to gain.
 bool recompute_blindly(Walk& walk, const Score& now);
 
 // Drops a repeat, and whatever then goes unread.
