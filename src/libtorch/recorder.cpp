@@ -1,42 +1,16 @@
 #include "libtorch/recorder.hpp"
 
-#include <c10/util/ScopeExit.h>
 #include <c10/util/hash.h>
 #include <c10/util/strides.h>
-#include <torch/library.h>
 
 #include <algorithm>
 
+#include "libtorch/intercept.hpp"
 #include "libtorch/pointers.hpp"
 #include "remate/libtorch.hpp"
 
 namespace remate::libtorch {
 namespace {
-
-// The recorder's dispatch key lies below autograd and above the backends. Only PyTorch's Python
-// package uses it otherwise.
-constexpr c10::DispatchKey spare_key = c10::DispatchKey::Fake;
-
-thread_local Recorder* recording = nullptr;
-
-void fallback(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  const c10::impl::ExcludeDispatchKeyGuard not_again(spare_key);
-  const at::AutoDispatchBelowADInplaceOrView below_autograd;
-  const c10::impl::ExcludeDispatchKeyGuard no_casts(c10::autocast_dispatch_keyset);
-  if (recording == nullptr) throw UnsupportedError("the step calls ops from another thread");
-  recording->intercept(op, *stack);
-}
-
-void install_fallback() {
-  static const torch::Library library = [] {
-    if (c10::Dispatcher::singleton().hasBackendFallbackForDispatchKey(spare_key)) {
-      throw UnsupportedError("this process has loaded PyTorch for Python: use remate.torch");
-    }
-    torch::Library made(torch::Library::IMPL, "_", spare_key, __FILE__, __LINE__);
-    made.fallback(torch::CppFunction::makeFromBoxedFunction<&fallback>());
-    return made;
-  }();
-}
 
 const c10::StorageImpl* storage_of(const at::Tensor& tensor) {
   return tensor.storage().unsafeGetStorageImpl();
@@ -334,12 +308,8 @@ void Recorder::intercept(const c10::OperatorHandle& op, torch::jit::Stack& stack
 }
 
 void Recorder::record(Phase phase, const std::function<void()>& function) {
-  install_fallback();
   phase_ = phase;
-  Recorder* const outer = std::exchange(recording, this);
-  const auto restore = c10::make_scope_exit([outer] { recording = outer; });
-  const c10::impl::IncludeDispatchKeyGuard intercepting(spare_key);
-  function();
+  run_intercepted(function, [this](const auto& op, auto& stack) { intercept(op, stack); });
 }
 
 }  // namespace remate::libtorch

@@ -106,6 +106,18 @@ TEST(LibtorchAten, AnOpThatDecidesRunsOnce) {
   EXPECT_FALSE(repeated.contains("topk") || repeated.contains("argmax"));
 }
 
+// PyTorch for Python registers such a fallback.
+TEST(LibtorchAten, AFallbackForFakeTensorsIsNoObstacle) {
+  torch::Library library(torch::Library::IMPL, "_", c10::DispatchKey::Fake, __FILE__, __LINE__);
+  library.fallback(torch::CppFunction::makeFallthrough());
+  EXPECT_TRUE(repeated_with([](const Tensor& x) { return x.tanh(); }).contains("tanh"));
+}
+
+// Their gradients have both a kernel for the CPU and a decomposition, which rounds differently.
+TEST(LibtorchAten, AnOpKeepsItsRealDevicesKernel) {
+  EXPECT_TRUE(repeated_with([](const Tensor& x) { return silu(mish(x)); }).contains("mish"));
+}
+
 TEST(LibtorchAten, ForeachOps) {
   const std::set<std::string> repeated = repeated_with([](const Tensor& x) {
     Tensors halves = torch::_foreach_mul(x.chunk(2, 1), std::vector<at::Scalar>{0.5, 2.0});
