@@ -20,7 +20,7 @@ mkdir -p apt/lists/partial apt/archives/partial
 apt=(apt-get -qq -o "Dir::State::Lists=$PWD/apt/lists" -o "Dir::Cache=$PWD/apt"
   -o Debug::NoLocking=1 -o "APT::Sandbox::User=$(id -un)")
 "${apt[@]}" update
-"${apt[@]}" install --yes --download-only --no-install-recommends "${missing[@]}"
+"${apt[@]}" install --yes --reinstall --download-only --no-install-recommends "${missing[@]}"
 for package in apt/archives/*.deb; do dpkg --extract "$package" .; done
 rm -r apt
 

@@ -13,7 +13,7 @@ struct TradeoffPoint {
   double overhead = 0;
 };
 
-struct Baseline {
+struct RulePoint {
   std::string solver;
   TradeoffPoint point;
 };
@@ -21,7 +21,7 @@ struct Baseline {
 struct Tradeoff {
   std::vector<TradeoffPoint> found;  // by budget, the tightest first
   std::vector<TradeoffPoint> bound;  // at the same budgets
-  std::vector<Baseline> baselines;   // each rule's own schedule, if it takes this graph
+  std::vector<RulePoint> baselines;   // each rule's own schedule, if it takes this graph
 };
 
 // Plans from the smallest budget found up to the plain peak. The options'

@@ -21,7 +21,7 @@ def test_python_sample(sample, tmp_path, monkeypatch):
     assert len(plans) == sample.count("remate.plan(")
     for plan in plans:
         assert_is_sound(plan)
-        assert len(plan.steps) > len(set(plan.steps))
+    assert min(plan.peak_bytes / plan.plain_peak_bytes for plan in plans) <= 0.7
 
 
 def test_command_lines(tmp_path, monkeypatch):

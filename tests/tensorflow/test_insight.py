@@ -112,6 +112,13 @@ def test_the_largest_batch_trains_and_a_larger_one_does_not():
     assert 0.9 * largest < advised < larger
 
 
+@pytest.mark.parametrize("pack", [tf.sparse.from_dense, tf.RaggedTensor.from_tensor])
+def test_a_batch_that_is_not_dense_is_not_scaled_as_if_it_were(pack):
+    model, x, y = small(batch=8)
+    with pytest.raises(remate.UnsupportedError, match="give a dense batch"):
+        max_batch_size(model, CROSS_ENTROPY, pack(x), y, budget="12MB")
+
+
 def test_check_step_passes_a_good_step_and_leaves_no_trace(trainee):
     before = trainee.state()
     step = trainee.compile("60%")

@@ -6,6 +6,7 @@ import tensorflow as tf
 
 from remate import _core
 from remate._batches import LargestBatch, find_largest
+from remate._errors import UnsupportedError
 from remate.tensorflow._memory import devices
 from remate.tensorflow._memory.snapshot import bytes_of, refuse_strategy
 from remate.tensorflow._step import _make_batch, capture
@@ -15,6 +16,11 @@ from remate.tensorflow._training import make_training
 
 def _resized(leaf: Any, size: int) -> Any:
     spec = _spec(leaf)
+    if spec is not None and not isinstance(spec, tf.TensorSpec):
+        raise UnsupportedError(
+            f"max_batch_size cannot scale a {type(leaf).__name__}, whose size is in its data: "
+            "give a dense batch, or try sizes with compile_step"
+        )
     if spec is None or spec.shape.rank == 0:
         return leaf
     return tf.TensorSpec((size, *spec.shape[1:]), spec.dtype)
