@@ -36,6 +36,7 @@ def text(**options):
 
 
 def ragged(pool):
+    pytest.importorskip("keras", "3.9", reason="it has ragged inputs from 3.9")
     given = keras.Input((None,), dtype="int32", ragged=True)
     return given, layers.Lambda(pool, output_shape=(8,))(layers.Embedding(WORDS, 8)(given))
 

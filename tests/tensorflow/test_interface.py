@@ -15,7 +15,7 @@ import remate.tensorflow
 from keras_checks import CROSS_ENTROPY, Trainee, size_of
 from keras_models import floats, integers, perceptron
 from remate.tensorflow import capture, compile_step, measure
-from remate.tensorflow._compat import private
+from remate.tensorflow._compat import profiler
 from remate.tensorflow._measure.probe import Prober
 
 
@@ -56,6 +56,7 @@ def test_a_retry_after_a_refusal_trains_as_a_first_try_would():
     """The refused call has built the layers and the optimizer, and has probed the random ops."""
 
     def train(*, is_refused_first):
+        keras.utils.clear_session()  # in Keras 3.8, a seed does not reset the global generator
         keras.utils.set_random_seed(0)
         noise = layers.Lambda(lambda x: x * tf.random.uniform(tf.shape(x)), lambda shape: shape)
         stack = [layers.Dense(8), layers.BatchNormalization(), layers.Dropout(0.5), noise]
@@ -106,7 +107,7 @@ def test_table_is_printed_once_and_verbose_0_is_silent(capfd):
 
 def test_roomy_budget_keeps_the_plain_order_and_the_global_settings():
     def settings():
-        allocator_is_reporting = private._allocator_switches()[0]()
+        allocator_is_reporting = profiler._allocator_switches()[0]()
         options = tf.config.optimizer.get_experimental_options()
         return options, tf.config.optimizer.get_jit(), allocator_is_reporting
 

@@ -12,13 +12,13 @@ import tensorflow as tf
 from keras_checks import CROSS_ENTROPY, Trainee, was_recomputed
 from keras_models import floats, integers, perceptron
 from remate.tensorflow import limit_memory, measure
-from remate.tensorflow._compat import private
+from remate.tensorflow._compat import profiler
 
 
 @pytest.fixture(autouse=True)
 def _process_is_as_it_was(tmp_path):
     def state():
-        is_reporting = private._allocator_switches()[0]()
+        is_reporting = profiler._allocator_switches()[0]()
         return is_reporting, os.fstat(2).st_ino, signal.getsignal(signal.SIGINT)
 
     # A process that starts in the background ignores the signal.
@@ -34,7 +34,7 @@ def _process_is_as_it_was(tmp_path):
 
 @pytest.mark.parametrize(
     ("module", "name"),
-    [(os, "dup2"), (private, "report_cpu_allocations"), (private, "start_profiler")],
+    [(os, "dup2"), (profiler, "report_cpu_allocations"), (profiler, "start_profiler")],
 )
 def test_ctrl_c_right_after_a_change_to_the_process(module, name, monkeypatch):
     change = getattr(module, name)

@@ -31,4 +31,6 @@ def test_budget_holds_and_training_is_unchanged(make):
     floor = smallest.resident_bytes + size_of(trainee.model.trainable_variables)
     halved = floor + (smallest.plain_peak_bytes - floor) // 2
     assert smallest.budget_bytes < halved
-    assert train_within(halved).budget_bytes == halved
+    # Under Keras 3.8, ResNet-50 fits that with early updates alone, and nothing would repeat.
+    budget = min(halved, (smallest.budget_bytes + smallest.plain_peak_bytes) // 2)
+    assert train_within(budget).budget_bytes == budget

@@ -21,6 +21,7 @@ from keras_checks import (
 )
 from keras_models import CLASSES, floats, integers, tower
 from remate.tensorflow import limit_memory, measure
+from remate.tensorflow._compat.fitting import draws_lone_batches_eagerly
 
 pytestmark = [pytest.mark.kernels, pytest.mark.filterwarnings("ignore:`shuffle=True`")]
 AUTOTUNE = tf.data.AUTOTUNE
@@ -86,6 +87,9 @@ class Slices(keras.utils.PyDataset):
 def check(make_data, *, budget="min", make_options=dict, **options):
     """The least budget leaves no room for what goes uncounted."""
     plain, limited = twins(network)
+    if not draws_lone_batches_eagerly() and "steps_per_epoch" not in options:
+        # Its lone steps run partly once more when the data ends, and its loop of steps does not.
+        plain.steps_per_execution = 2
     limit = limit_memory(limited, budget, verbose=0)
     inputs = []
     for _ in range(2):
@@ -141,7 +145,10 @@ def test_pipeline(name):
 
 
 def test_class_weights():
-    check(lambda: batches().prefetch(AUTOTUNE), class_weight={0: 3.0, 1: 0.5})
+    check(
+        lambda: batches().prefetch(AUTOTUNE),
+        class_weight=dict(enumerate(np.linspace(0.5, 3, CLASSES))),
+    )
 
 
 @pytest.mark.parametrize("convert", [np.asarray, tf.constant])
@@ -177,6 +184,7 @@ def test_replicas(is_from_function):
     limit = limit_memory(limited, "min", verbose=0)
     data = stored_elsewhere().prefetch(AUTOTUNE)
     if is_from_function:
+        pytest.importorskip("keras", "3.9", reason="it takes such a dataset from 3.9")
         data = strategy.distribute_datasets_from_function(lambda context, whole=data: whole)
     with grappler_off():
         plain.fit(data, verbose=0, callbacks=[PAUSE])

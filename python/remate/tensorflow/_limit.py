@@ -196,8 +196,9 @@ class Limit:
             if planned is self._training:
                 self._release("evaluate")
             count = self._model.steps_per_execution
-            # Keras traces a loop over several steps with the dataset's shapes, not a batch's.
-            specs = getattr(batches, "element_spec", ()) if count > 1 else ()
+            # A batch that Keras draws inside a trace has the dataset's shapes, not its own.
+            is_drawn_in_trace = count > 1 or not fitting.draws_lone_batches_eagerly()
+            specs = getattr(batches, "element_spec", ()) if is_drawn_in_trace else ()
             self._batch_specs = tf.nest.flatten(specs)
             logs, has_run = None, False
             for batch in itertools.islice(batches, count):

@@ -1,5 +1,6 @@
 """Finds where a thread is in Keras's `fit`, by inspecting the frames of Keras's methods."""
 
+import functools
 import inspect
 import traceback
 from typing import Any, NamedTuple
@@ -32,6 +33,15 @@ def keras_calls(model: Any) -> list[KerasCall]:
 
 def is_validating(model: Any) -> bool:
     return any(call.is_validation for call in keras_calls(model)[:1])
+
+
+@functools.cache
+def draws_lone_batches_eagerly() -> bool:
+    """Whether Keras draws a batch outside its trace at `steps_per_execution=1`, as 3.16 does."""
+    inner = filter(inspect.iscode, keras.Model._make_function.__code__.co_consts)
+    return not any(
+        code.co_name == "function" and "get_next_as_optional" not in code.co_names for code in inner
+    )
 
 
 def _can_be_read_early(x: Any) -> bool:
