@@ -12,9 +12,9 @@ TOOLS := $(CURDIR)/build/tools
 # Ninja would try to join make's pool of jobs, and cannot.
 COMPILE := MAKEFLAGS= cmake --build
 SIDE_BY_SIDE = --no-print-directory --jobs=$(JOBS) --keep-going --output-sync=target
-export PATH := $(CURDIR)/$(BIN):$(TOOLS)/bin:$(PATH)
-export CMAKE_PREFIX_PATH := $(TOOLS)/usr:$(CMAKE_PREFIX_PATH)
-export I18NPATH := $(TOOLS)/usr/share/i18n
+export PATH := $(CURDIR)/$(BIN):$(TOOLS)/python/bin:$(PATH)
+export CMAKE_PREFIX_PATH := $(TOOLS)/cpp/usr:$(CMAKE_PREFIX_PATH)
+export I18NPATH := $(TOOLS)/python/usr/share/i18n
 # pip compiles nothing, so each process would spend many seconds on the frameworks' source.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -31,15 +31,14 @@ LINTS := lint-cpp lint-libtorch lint-python
 QUICK := quick-tensorflow quick-torch quick-core
 OLDEST_torch := "torch==2.11.*" "torchvision==0.26.*"
 OLDEST_tensorflow := "tensorflow==2.19.*" "keras==3.8.*"
-.PHONY: setup everything demo demo-cpp example-cpp test $(SUITES) quick $(QUICK) ci check $(CHECKS) \
+.PHONY: setup everything demo demo-cpp example-cpp test $(SUITES) quick $(QUICK) other-checks check $(CHECKS) \
 	test-samples oldest oldest-torch oldest-tensorflow bench gpu gpu-libtorch lint $(LINTS) format stubs
 .DELETE_ON_ERROR:
 
 setup:
 	@$(MAKE) $(SIDE_BY_SIDE) everything
 
-everything: .venv/.extra-torch .venv/.package .venv/.extra-tensorflow .venv/.extra-demo \
-	.venv/.extra-dev $(TOOLS)/.fetched
+everything: .venv/.extra-torch .venv/.package .venv/.extra-tensorflow .venv/.extra-demo .venv/.extra-dev
 
 demo:
 	@$(MAKE) $(SIDE_BY_SIDE) .venv/.package .venv/.extra-tensorflow .venv/.extra-demo
@@ -58,15 +57,15 @@ example-cpp: $(BUILD)/.configured
 		"-DCMAKE_PREFIX_PATH=$(CURDIR)/build/installed" -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
 	$(COMPILE) build/example
 
-# Each framework gets its own process.
+# Each framework gets its own process. ALSO names more targets for the same pool of jobs.
 test: setup
-	@$(MAKE) $(SIDE_BY_SIDE) $(SUITES)
+	@$(MAKE) $(SIDE_BY_SIDE) $(SUITES) $(ALSO)
 
 test-cpp: example-cpp
 	$(COMPILE) $(BUILD) --target remate_tests remate_libtorch_tests
 	ctest --test-dir $(BUILD) --output-on-failure
 
-test-python: everything
+test-python: everything $(TOOLS)/python/.fetched
 	$(PYTEST) tests/python
 
 test-torch: everything
@@ -95,9 +94,8 @@ quick-torch: everything
 quick-tensorflow: everything
 	$(PYTEST) $(patsubst %,tests/tensorflow/test_%.py,function interface)
 
-# All that a change must pass, in one pool of jobs.
-ci: setup
-	@$(MAKE) $(SIDE_BY_SIDE) $(SUITES) $(CHECKS) $(LINTS) demo-cpp ARGS="40% 3"
+# What CI adds to the tests.
+other-checks: $(CHECKS) $(LINTS) demo-cpp
 
 # The slow checks, which `make test` leaves out.
 check: setup
@@ -118,7 +116,7 @@ build/oldest/%/.installed: | .venv/.build-tools
 test-samples: everything
 	REMATE_TEST_SAMPLES=all OMP_NUM_THREADS=1 $(PYTEST) -n $(JOBS) tests/torch/test_op_samples.py tests/torch/test_divergence.py
 
-sanitize threads: .venv/.build-tools $(TOOLS)/.fetched
+sanitize threads: .venv/.build-tools $(TOOLS)/cpp/.fetched
 	MAKEFLAGS= cmake --preset $@ --log-level=WARNING
 	$(COMPILE) --preset $@
 	ctest --preset $@
@@ -194,13 +192,13 @@ $(BIN)/python:
 	$(PIP) --no-build-isolation --editable . --config-settings=build-dir=$(BUILD)
 	@touch $@
 
-$(TOOLS)/.fetched: tests/fetch_tools.sh
-	rm -rf $(TOOLS)
-	tests/fetch_tools.sh $(TOOLS)
+$(TOOLS)/%/.fetched: tests/fetch_tools.sh
+	rm -rf $(@D)
+	tests/fetch_tools.sh $* $(@D)
 	@touch $@
 
 # The tests link to the core that the package was built from, so it compiles once.
-$(BUILD)/.configured: .venv/.package .venv/.extra-torch $(TOOLS)/.fetched
+$(BUILD)/.configured: .venv/.package .venv/.extra-torch $(TOOLS)/cpp/.fetched
 	test -f $(BUILD)/CMakeCache.txt || { rm .venv/.package && $(MAKE) .venv/.package; }
 	cmake -S . -B $(BUILD) -DREMATE_BUILD_TESTS=ON -DREMATE_BUILD_LIBTORCH=ON --log-level=WARNING
 	@touch $@

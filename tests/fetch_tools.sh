@@ -1,15 +1,19 @@
 #!/usr/bin/env bash
-# Unpacks into FOLDER the Debian packages that the tests need and the system lacks. It installs
-# nothing and needs no root. The programs are then in FOLDER/bin.
+# Unpacks into FOLDER the Debian packages that the C++ or the Python tests need and the system
+# lacks. It installs nothing and needs no root. Any programs are then in FOLDER/bin.
+# Usage: fetch_tools.sh cpp|python FOLDER
 set -euo pipefail
-mkdir -p "$1/bin"
-cd "$1"
+mkdir -p "$2/bin"
+cd "$2"
 
 missing=()
-[ -e /usr/include/gtest/gtest.h ] || missing+=(libgtest-dev)
-[ -e /usr/share/i18n/locales/de_DE ] || missing+=(locales)
-command -v dot >/dev/null || missing+=(graphviz)
-command -v chromedriver >/dev/null || missing+=(chromium chromium-driver fonts-liberation)
+if [ "$1" = cpp ]; then
+  [ -e /usr/include/gtest/gtest.h ] || missing+=(libgtest-dev)
+else
+  [ -e /usr/share/i18n/locales/de_DE ] || missing+=(locales)
+  command -v dot >/dev/null || missing+=(graphviz)
+  command -v chromedriver >/dev/null || missing+=(chromium chromium-driver fonts-liberation)
+fi
 [ "${#missing[@]}" -gt 0 ] || exit 0
 if ! command -v apt-get >/dev/null; then
   echo "The tests need what Debian calls: ${missing[*]}. Install them, and run make again." >&2

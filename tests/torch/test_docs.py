@@ -30,6 +30,8 @@ class Classifier(nn.Module):
 @pytest.mark.parametrize("sample", python_samples("torch", remate.torch))
 def test_sample(sample, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    if "offload=" in sample:
+        pytest.importorskip("torch", "2.12", reason="offloading needs it")
     model, x, y = Classifier(), torch.randn(64, 64), labels(64)
     optimizer, loss = torch.optim.AdamW(model.parameters()), nn.CrossEntropyLoss()
     given = {"transformers": transformers, "model": model, "x": x, "y": y}

@@ -249,7 +249,7 @@ def footprint(optimizer: Optimizer, parameters: Sequence[torch.Tensor]) -> Footp
         # Leaving `suspended` also pops `lifetimes`, even after an error.
         with (
             modes.suspended(),
-            modes.compiles_nothing(must=True),
+            modes.compiles_nothing(must=not _is_stock(optimizer)),  # stock ones compile nothing
             torch.random.fork_rng([]),
             torch.inference_mode(False),
         ):
