@@ -89,7 +89,7 @@ quick-core: $(BUILD)/.configured
 	$(PYTEST) $(patsubst %,tests/python/test_%.py,cli package docs)
 
 quick-torch: everything
-	$(PYTEST) $(patsubst %,tests/torch/test_%.py,limit_memory known_paths step_scope savings)
+	$(PYTEST) $(patsubst %,tests/torch/test_%.py,known_paths step_scope savings tiled_loss)
 
 quick-tensorflow: everything
 	$(PYTEST) $(patsubst %,tests/tensorflow/test_%.py,function interface)

@@ -21,7 +21,7 @@ struct RulePoint {
 struct Tradeoff {
   std::vector<TradeoffPoint> found;  // by budget, the tightest first
   std::vector<TradeoffPoint> bound;  // at the same budgets
-  std::vector<RulePoint> baselines;   // each rule's own schedule, if it takes this graph
+  std::vector<RulePoint> baselines;  // each rule's own schedule, if it takes this graph
 };
 
 // Plans from the smallest budget found up to the plain peak. The options'

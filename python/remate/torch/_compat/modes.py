@@ -210,7 +210,7 @@ class ExportPass:
     """
 
     _WRAPPER = "torch._dynamo.functional_export"
-    _inlined: set[str] = trace_rules.MOD_INLINELIST  # type: ignore[attr-defined]
+    _inlined: Any = trace_rules.MOD_INLINELIST  # a set, whatever its stub says
 
     def __init__(self) -> None:
         self._added = {self._WRAPPER} - self._inlined
