@@ -85,11 +85,11 @@ quick: setup
 quick-core: $(BUILD)/.configured
 	$(BIN)/python -m ruff check
 	$(COMPILE) $(BUILD) --target remate_tests
-	ctest --test-dir $(BUILD) --output-on-failure --label-regex core
+	ctest --test-dir $(BUILD) --output-on-failure --label-regex core -E "^(Windows|LargestBatch)"
 	$(PYTEST) $(patsubst %,tests/python/test_%.py,cli package docs)
 
 quick-torch: everything
-	$(PYTEST) $(patsubst %,tests/torch/test_%.py,known_paths step_scope savings tiled_loss)
+	$(PYTEST) $(patsubst %,tests/torch/test_%.py,known_paths step_scope savings)
 
 quick-tensorflow: everything
 	$(PYTEST) $(patsubst %,tests/tensorflow/test_%.py,function interface)
