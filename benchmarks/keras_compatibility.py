@@ -38,6 +38,7 @@ ARGUMENTS: dict[str, Any] = {
     **{"target_shape": (-1, 4), "function": ops.sin, "value_range": (0, 1)},
 }
 SPECIAL: dict[str, Callable[[], Any]] = {
+    "AugMix": lambda: layers.AugMix(num_chains=1, chain_depth=1),  # each link traces all its ops
     "Bidirectional": lambda: layers.Bidirectional(layers.GRU(4)),
     "CategoryEncoding": lambda: layers.CategoryEncoding(8),
     "Discretization": lambda: layers.Discretization([0.2, 0.6]),
