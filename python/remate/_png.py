@@ -2,14 +2,14 @@
 
 import sys
 
-import font_roboto
+import font_source_sans_pro
 import resvg_py
 
 
 def rasterise(svg: str) -> bytes:
     """Renders with a packaged font, since a server may have no fonts installed."""
-    font = {"font_dirs": [font_roboto.font_directory], "sans_serif_family": "Roboto"}
-    return resvg_py.svg_to_bytes(svg, zoom=2, **font)  # type: ignore[arg-type]
+    fonts = [font_source_sans_pro.font_directory]
+    return resvg_py.svg_to_bytes(svg, zoom=2, font_dirs=fonts, sans_serif_family="Source Sans Pro")
 
 
 if __name__ == "__main__":

@@ -36,7 +36,8 @@ def wheel(tmp_path_factory):
 def environment_with(wheel, folder):
     run(sys.executable, "-m", "venv", folder / "my environment")
     python = folder / "my environment/bin/python"
-    run(python, "-m", "pip", "install", wheel)
+    # A dependency that must be built would need tools that a user may not have.
+    run(python, "-m", "pip", "install", "--only-binary=:all:", wheel)
     return python
 
 
