@@ -61,14 +61,19 @@ def classifier(head):
     return keras.Model(given, layers.Dense(CLASSES)(tower(features, 12)))
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_fit(name):
+def prepared(name):
     data, head = CASES[name]
     plain, limited = twins(lambda: classifier(head))
     for model in (plain, limited):
         model.compile("sgd", CROSS_ENTROPY)
     batches = tf.data.Dataset.from_tensor_slices((data(), integers(ROWS))).batch(BATCH)
     limit = limit_memory(limited, "3MiB", reserve="64KiB", verbose=0)
+    return plain, limited, limit, batches
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_fit(name):
+    plain, limited, limit, batches = prepared(name)
     batches = list(batches)
     inputs = [{"x": (batch for batch in batches)} for _ in range(2)]
     plans = []
@@ -80,6 +85,13 @@ def test_fit(name):
     assert_fits_alike(plain, limited, limit, inputs=inputs, **options)
     assert plans[0].overhead > 0
     assert len(set(map(id, plans))) <= 6
+
+
+@pytest.mark.parametrize("name", ["text of any length", "ragged mean", "sparse"])
+def test_fit_with_validation(name):
+    plain, limited, limit, batches = prepared(name)
+    options = {"epochs": 1, "validation_data": batches.take(2)}
+    assert_fits_alike(plain, limited, limit, batches.take(1), **options)
 
 
 def test_compile_step_takes_a_sparse_batch():

@@ -6,7 +6,7 @@ import tensorflow as tf
 from keras import layers
 
 import remate
-from keras_checks import CROSS_ENTROPY, state_of
+from keras_checks import CROSS_ENTROPY, mirrored, state_of, twins
 from keras_models import CLASSES, floats, integers, tower
 from remate.tensorflow import limit_memory
 
@@ -14,11 +14,23 @@ SMALL = floats(64, 16), integers(64)
 LARGE = floats(8192, 16), integers(8192)
 
 
-def limited():
-    features = keras.Input((16,))
+def sentences(*lengths):
+    """Rows whose lengths TensorFlow cannot know without reading them."""
+    rows = tf.data.Dataset.from_tensor_slices(list(lengths))
+    return rows.map(lambda length: (tf.ones((length, 16)), tf.ones(length, "int32")))
+
+
+def compiled(*open_sizes):
+    features = keras.Input((*open_sizes, 16))
     model = keras.Sequential([keras.Model(features, tower(features, 2)), layers.Dense(CLASSES)])
     model.compile("sgd", CROSS_ENTROPY)
-    limit_memory(model, "1MiB", verbose=0)
+    model.optimizer.build(model.trainable_variables)
+    return model
+
+
+def limited(*open_sizes):
+    model = compiled(*open_sizes)
+    limit_memory(model, "1MiB", reserve=0, verbose=0)
     return model
 
 
@@ -47,17 +59,75 @@ def test_evaluate_has_no_limit_after_an_interrupted_fit():
     assert model.evaluate(*LARGE, batch_size=8192, verbose=0) > 0
 
 
+def assert_refused_early(model, *data, **options):
+    before = state_of(model)
+    with pytest.raises(remate.BudgetError) as refusal:
+        model.fit(*data, verbose=0, shuffle=False, **options)
+    assert "validation" in "".join(refusal.value.__notes__)
+    assert state_of(model) == before
+    limit_memory(model, refusal.value.smallest_budget, reserve=0, verbose=0)
+    assert "val_loss" in model.fit(*data, verbose=0, shuffle=False, **options).history
+
+
 @pytest.mark.parametrize("is_dataset", [False, True])
 def test_a_validation_batch_is_refused_before_the_first_update(is_dataset):
     options = {"validation_data": LARGE, "validation_batch_size": 5000}
     if is_dataset:
         options = {"validation_data": tf.data.Dataset.from_tensor_slices(LARGE).batch(5000)}
-    model = limited()
-    model.optimizer.build(model.trainable_variables)
-    before = state_of(model)
-    with pytest.raises(remate.BudgetError) as refusal:
-        model.fit(*SMALL, verbose=0, **options)
-    assert "validation" in "".join(refusal.value.__notes__)
-    assert state_of(model) == before
-    limit_memory(model, refusal.value.smallest_budget, verbose=0)
-    assert "val_loss" in model.fit(*SMALL, verbose=0, **options).history
+    assert_refused_early(limited(), *SMALL, **options)
+
+
+@pytest.mark.parametrize("way", ["padded", "bucketed", "repeated"])
+def test_a_long_validation_batch_is_refused_before_the_first_update(way):
+    rows = sentences(5, 9, 1500, 8, 2500, 2400, 3)
+    options = {
+        "padded": {"validation_data": rows.padded_batch(2).prefetch(tf.data.AUTOTUNE)},
+        "bucketed": {"validation_data": rows.bucket_by_sequence_length(length_of, [99], [2, 2])},
+        "repeated": {"validation_data": rows.padded_batch(2).repeat(), "validation_steps": 4},
+    }[way]
+    assert_refused_early(limited(None), sentences(4, 6).padded_batch(2), **options)
+
+
+def length_of(x, _):
+    return tf.shape(x)[0]
+
+
+def test_a_validation_batch_is_refused_before_the_first_update_of_a_strategy():
+    with mirrored().scope():
+        model = limited()
+    assert_refused_early(model, *SMALL, validation_data=LARGE, validation_batch_size=8192)
+
+
+def counting(rows, calls):
+    def count(x, y):
+        with tf.control_dependencies([calls.assign_add(1)]):
+            return tf.identity(x), y
+
+    return rows.map(count)
+
+
+STATEFUL = {
+    "shuffle": lambda rows, _: rows.shuffle(8, seed=1).take(4),
+    "variable": counting,
+    "callback": lambda rows, calls: rows.filter(
+        lambda *_: tf.py_function(lambda: calls.assign_add(1) > 0, [], tf.bool)
+    ),
+    "nested": lambda rows, calls: tf.data.Dataset.range(2).flat_map(
+        lambda _: counting(sentences(3, 4), calls)
+    ),
+}
+
+
+@pytest.mark.parametrize("state", STATEFUL)
+def test_validation_data_with_a_state_is_read_only_as_keras_reads_it(state):
+    outcomes = []
+    for is_limited, model in enumerate(twins(lambda: compiled(None))):
+        if is_limited:
+            limit_memory(model, "1MiB", reserve=0, verbose=0)
+        calls = tf.Variable(0)
+        rows = STATEFUL[state](sentences(*range(1, 9)), calls)
+        training = sentences(4, 6).padded_batch(2)
+        model.fit(training, validation_data=rows.padded_batch(2), verbose=0, shuffle=False)
+        lengths = [len(x) for x, _ in rows]
+        outcomes.append((int(calls), lengths))
+    assert outcomes[0] == outcomes[1]

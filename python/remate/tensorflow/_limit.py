@@ -18,6 +18,7 @@ from remate.tensorflow._memory.pipeline import Pipeline
 from remate.tensorflow._planned import PlannedFunction
 from remate.tensorflow._subject import ChoosePlan, Subject, make_planner
 from remate.tensorflow._training import check_backend
+from remate.tensorflow._validation import plan_validation
 
 _OWNER = "_remate_limit"
 _NO_XLA = (
@@ -141,17 +142,14 @@ class Limit:
         return pipeline
 
     def _check_validation(self) -> None:
-        """Plans the largest validation batch now, so that a refusal comes before any update."""
         model = self._model
         fits = [call for call in fitting.keras_calls(model) if call.method == "fit"]
         epochs = fitting.early_validation(model, fits[0]) if fits else None
         if epochs is None:
             return
         try:
-            if (batch := self._watch("evaluate", epochs).largest_batch()) is not None:
-                # Plan a throwaway function, since a function's first batch decides how it is
-                # traced.
-                self._plan_step(model.test_step)._prepare(None, (batch,), {})
+            # The function is thrown away, since the order of its batches decides how it is traced.
+            plan_validation(self._plan_step(model.test_step), self._watch("evaluate", epochs))
         except BudgetError as error:
             error.add_note("That is for a batch of the validation data: see validation_batch_size.")
             raise
@@ -211,7 +209,7 @@ class Limit:
         return run
 
     def _run(self, planned: PlannedFunction, batch: Any) -> Any:
-        batch = keras.tree.map_structure(_unless_absent, batch)
+        batch = fitting.with_nones(batch)
         try:
             if self._has_unchecked_validation and planned is self._training:
                 self._has_unchecked_validation = False
@@ -241,11 +239,6 @@ class Limit:
         model.test_function = lambda batches: (planned if fitting.is_validating(model) else plain)(
             batches
         )
-
-
-def _unless_absent(leaf: Any) -> Any:
-    """Keras passes an input that is None through `tf.data` as an empty Optional."""
-    return None if isinstance(leaf, tf.experimental.Optional) else leaf
 
 
 def limit_memory(

@@ -30,6 +30,7 @@ _MOST_OVERHEAD_OF_GROWTH = 0.3  # above this, room for batches that may never co
 _HELD_BATCHES = 4  # batches that a pipeline is assumed to hold, to scale its reserve
 _OFTEN = 64  # steps, after which a shape is worth a plan of its own
 _MOST_OWN_PLANS = 32
+_CONSTANTS_BYTES = 8192  # a plan leaves a few hundred bytes of them
 
 
 @dataclass(frozen=True)
@@ -101,10 +102,15 @@ class Variants:
             def usable_bytes(graph: _core.Graph) -> int:
                 return devices.free_bytes() // sharers + graph.resident_bytes
 
-            plans = [
-                rule(graph, functools.partial(usable_bytes, graph), batch_size_of(call.shapes))
-                for graph in captured.graphs
-            ]
+            try:
+                plans = [
+                    rule(graph, functools.partial(usable_bytes, graph), batch_size_of(call.shapes))
+                    for graph in captured.graphs
+                ]
+            except BudgetError as error:
+                if self.trace.is_open:
+                    _add_room_for_constants(error)
+                raise
             self._own[extent] = self._write(extent, captured, plans, reserve)
         if self._history is None or not self._history.is_like(extent):
             self._history = bounds.History(extent)
@@ -177,6 +183,13 @@ class Variants:
             extent, captured.graphs[0], plans[0], function, fixed, reserve + spare, sizes
         )
         return self._latest
+
+
+def _add_room_for_constants(error: BudgetError) -> None:
+    """In a larger budget more shapes may be planned before this one, and each leaves constants."""
+    error.smallest_budget += _CONSTANTS_BYTES
+    error.args = error.args[0], error.smallest_budget
+    error.add_note(f"To leave room for other shapes' plans, ask for {error.smallest_budget} bytes.")
 
 
 def _batch_bytes(call: Call, extent: Extent) -> int:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 import re
 import weakref
 from collections.abc import Callable, Iterator
@@ -28,6 +29,7 @@ class KerasEpochs:
         dataset = epochs._distributed_dataset
         self.is_distributed = isinstance(dataset, tf.distribute.DistributedDataset)
         self.replicas = len(dataset._strategy.extended.worker_devices) if self.is_distributed else 1
+        self.has_other_workers = self.replicas < epochs._distribute_strategy.num_replicas_in_sync
         adapter = epochs.data_adapter
         self._yields_tensors = _has_tensors(getattr(adapter, "_first_batches", ()))
         if getattr(adapter, "enqueuer", None) is not None:
@@ -63,6 +65,11 @@ class KerasEpochs:
         else:
             dataset = transform(dataset)
         self._epochs._distributed_dataset = dataset
+
+    def extra_pass(self) -> Iterator[Any]:
+        """Yields an epoch's batches, apart from the pass that Keras makes."""
+        steps = self._epochs.steps_per_epoch or 0
+        return itertools.islice(self._epochs._distributed_dataset, steps if steps > 0 else None)
 
     def queued(self) -> int:
         """How many batches of tensors Keras keeps in Python. Arrays are outside the allocator."""
@@ -119,8 +126,13 @@ _SETTINGS = (
 )
 
 
+def stage_kind(name: str) -> str:
+    """Turns the name of a dataset's class or op, such as "BatchDatasetV2", into "Batch"."""
+    return re.sub(r"^_|^Legacy|Dataset|V\d$", "", name)
+
+
 def _stage(name: str, inputs: list[Stage], specs: Any, given: dict[str, Any], **rest: Any) -> Stage:
-    kind = re.sub(r"^_|^Legacy|Dataset|V\d$", "", name)
+    kind = stage_kind(name)
     values = {key: tf.get_static_value(each) for key, each in given.items() if each is not None}
     # A setting computed at run time has no static value, which makes the stage opaque.
     if any(value is None for value in values.values()):
@@ -142,6 +154,17 @@ def stage_of(dataset: Any) -> Stage:
         function=mapped.function.graph if mapped else None,
         length=length if length >= 0 else None,
     )
+
+
+def op_kinds(dataset: Any) -> Iterator[str]:
+    """Yields the class name of each stage, and the kind of each op in the stages' functions."""
+    yield type(dataset).__name__
+    for wrapper in dataset._functions():
+        graph = wrapper.function.graph.as_graph_def()
+        for nodes in (graph.node, *(each.node_def for each in graph.library.function)):
+            yield from (node.op for node in nodes)
+    for source in dataset._inputs():
+        yield from op_kinds(source)
 
 
 def stage_in(function: Any) -> Stage:

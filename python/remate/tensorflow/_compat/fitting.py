@@ -44,6 +44,13 @@ def draws_lone_batches_eagerly() -> bool:
     )
 
 
+def with_nones(batch: Any) -> Any:
+    """Restores each input that is None, which Keras passes through `tf.data` as an Optional."""
+    return keras.tree.map_structure(
+        lambda leaf: None if isinstance(leaf, tf.experimental.Optional) else leaf, batch
+    )
+
+
 def _can_be_read_early(x: Any) -> bool:
     """False for a generator: Keras draws from it to learn its shapes, which advances its state."""
     leaves = keras.tree.flatten(x)

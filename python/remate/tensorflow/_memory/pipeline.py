@@ -1,13 +1,14 @@
 """Bounds what the input pipeline of a `fit` holds, and says how much that is."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from remate.tensorflow._compat import datasets
 from remate.tensorflow._memory import devices
+from remate.tensorflow._memory.rereading import can_be_reread
 from remate.tensorflow._memory.stages import Counter
 from remate.tensorflow._trace.nodes import size_in_bytes
 
@@ -46,7 +47,8 @@ class Pipeline:
         """With `warns`, a warning is given if memory held during a step has to be guessed."""
         self.epochs = datasets.KerasEpochs(epochs, self)
         self._warns = warns
-        self._stage = datasets.stage_of(self.epochs.source)
+        self._given = self.epochs.source
+        self._stage = datasets.stage_of(self._given)
         self._largest = -1
         self._bytes = 0
         self._prefetches = False
@@ -74,6 +76,14 @@ class Pipeline:
         ):
             return None
         return tf.nest.pack_sequence_as(structure, sized)
+
+    def preview(self) -> Iterable[Any]:
+        """Returns an epoch's batches ahead of time, or none if reading them could have an effect.
+
+        Workers wait for each other at every batch, so they cannot read ahead either.
+        """
+        can_read = not self.epochs.has_other_workers and can_be_reread(self._given)
+        return self.epochs.extra_pass() if can_read else ()
 
     def held_bytes(self, tensors: Sequence[Any]) -> int:
         """Returns the bytes held on all local replicas, besides the current batch, `tensors`."""
