@@ -1,7 +1,9 @@
-// For the front ends: the search behind max_batch_size.
+// For the front ends: the search behind max_batch_size, and bounds on the shapes of batches.
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/vector.h>
 
+#include "batch/family.hpp"
 #include "batch/search.hpp"
 #include "bindings.hpp"
 
@@ -10,6 +12,11 @@ namespace remate::python {
 using namespace nb::literals;
 
 void bind_batch(nb::module_& module) {
+  module.def("covers", &covers, "bound"_a, "shapes"_a);
+  nb::class_<ShapeHistory>(module, "ShapeHistory")
+      .def(nb::init<>())
+      .def("add", &ShapeHistory::add, "shapes"_a)
+      .def("bound", &ShapeHistory::bound, "growth"_a);
   nb::class_<BatchLimit>(module, "BatchLimit")
       .def_ro("batch", &BatchLimit::batch)
       .def_ro("plain_batch", &BatchLimit::plain_batch)

@@ -118,10 +118,27 @@ def explain_exhaustion(plan: Plan) -> str: ...
 
 def plan(graph: Graph, budget: int | float | str | None = None, *, solver: str = 'auto', time_limit: float | None = None, seed: int = 0, threads: int = 0, prove: bool = False, candidates: str | None = None, segment_bytes: int | None = None, snapshots: int | None = None, keep: Sequence[str] | None = None, threshold: float | None = None, random_rounding: bool = False) -> Plan:
     """
-    Plan a graph within a budget: bytes, '8GiB', '50%' or 'min'.
+    Plan a graph within a budget.
 
-    A classic rule such as 'chen-sqrt' needs no budget. docs/solvers.md has each solver's
-    options. Raises BudgetError if no plan is found.
+    Args:
+        graph: From `Graph.load`, or from a front end's `capture`.
+        budget: Bytes, a size such as "8GiB", a share such as "50%", or "min". A classic rule such
+            as "chen-sqrt" needs none.
+        solver: One of those in docs/solvers.md.
+        time_limit: The seconds after which the best plan so far is taken.
+        seed: The same seed gives the same plan, unless the time limit cuts in.
+        threads: At most so many, or with 0 all cores. It does not change the plan.
+        prove: True works out a tighter `overhead_bound`.
+        candidates, segment_bytes, snapshots, keep, threshold, random_rounding: Each belongs to
+            one or two solvers.
+
+    Raises:
+        BudgetError: If no plan is found. Its `smallest_budget` works.
+        ValueError: For an unknown solver or budget.
+
+    Example:
+        >>> plan = remate.plan(graph, "70%")
+        >>> plan.save("plan.json")
     """
 
 def plan_table(plan: Plan, baseline: str) -> str: ...
@@ -212,6 +229,15 @@ def make_profile(name: str, records: Sequence[OpRecord], batch_size: int | None)
 def profile_plan(plan: Plan, runs: Sequence[Sequence[float]], memory_bytes: Sequence[int], batch_size: int | None) -> Profile: ...
 
 def with_measured_costs(graph: Graph, profile: Profile) -> Graph: ...
+
+def covers(bound: Sequence[Sequence[int]], shapes: Sequence[Sequence[int]]) -> bool: ...
+
+class ShapeHistory:
+    def __init__(self) -> None: ...
+
+    def add(self, shapes: Sequence[Sequence[int]]) -> None: ...
+
+    def bound(self, growth: float) -> list[list[int]]: ...
 
 class BatchLimit:
     @property
@@ -529,6 +555,8 @@ def measure_bandwidth(file: OffloadFile, bytes: int) -> Bandwidth: ...
 def page_out(address: int, size: int) -> None: ...
 
 LEAST_MOVED_BYTES: int = 16384
+
+def update_chunks(groups: Sequence[Sequence[int]], least_bytes: int) -> list[list[tuple[int, int]]]: ...
 
 class Movables:
     def __init__(self) -> None: ...

@@ -8,7 +8,7 @@ import torch
 
 from torch_models import DEVICE
 
-pytest.register_assert_rewrite("torch_checks", "torch_loops")
+pytest.register_assert_rewrite("torch_checks", "torch_loops", "torch_meters")
 
 
 def pytest_collection_modifyitems(items):
@@ -22,6 +22,13 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    from torch_meters import simulate_gpu  # only once its assertions are set to be rewritten
+
+    return simulate_gpu(monkeypatch)
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -1,10 +1,12 @@
 // The offloader, and the file that holds what it moves.
 #include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "offload/chunks.hpp"
 #include "offload/file.hpp"
 #include "tape/offloader.hpp"
 #include "tensors.hpp"
@@ -91,6 +93,7 @@ void bind_torch_offload(nb::module_& module) {
   using tape::Offloader;
   bind_file(module);
   module.attr("LEAST_MOVED_BYTES") = tape::least_moved_bytes;
+  module.def("update_chunks", &update_chunks, "groups"_a, "least_bytes"_a);
   nb::class_<Movables>(module, "Movables")
       .def(nb::init<>())
       .def_rw("bandwidth", &Movables::bandwidth)

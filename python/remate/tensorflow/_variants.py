@@ -56,7 +56,7 @@ class Variants:
         self._own: dict[Extent, Variant] = {}
         self._families: list[Variant] = []
         self._latest: Variant | None = None  # the most recently made
-        self._history: bounds.History | None = None
+        self._history = _core.ShapeHistory()
         self._uses: collections.Counter[Extent] = collections.Counter()
         self._too_large: list[Extent] = []  # bounds for which no plan fitted the budget
         self._can_share = True
@@ -72,10 +72,9 @@ class Variants:
         own = self._own.get(extent)
         if own is not None and reserve <= own.largest_reserve:
             return own
-        if self._history is not None:
-            self._history.add(extent)
+        self._history.add(extent)
         for family in self._families:
-            if reserve <= family.largest_reserve and bounds.covers(family.extent, extent):
+            if reserve <= family.largest_reserve and _core.covers(family.extent, extent):
                 if self._deserves_own_plan(family, extent):
                     with contextlib.suppress(BudgetError):
                         return self._make_own(call, template(), reserve)
@@ -112,18 +111,17 @@ class Variants:
                     _add_room_for_constants(error)
                 raise
             self._own[extent] = self._write(extent, captured, plans, reserve)
-        if self._history is None or not self._history.is_like(extent):
-            self._history = bounds.History(extent)
+        self._history.add(extent)  # a prelude that this call began has lengthened the extent
         return self._own[extent]
 
     def _make_family(self, call: Call, extent: Extent, reserve: int) -> Variant | None:
         """Plans a family with the most generous bound that fits the budget, or returns None."""
-        planner, latest, history = self._choose_plan, self._latest, self._history
-        if not (isinstance(planner, Planner) and latest and history and call.is_eager):
+        planner, latest = self._choose_plan, self._latest
+        if not (isinstance(planner, Planner) and latest and call.is_eager):
             return None
-        largest = history.bound(1)
-        for bound in dict.fromkeys([*map(history.bound, _GROWTHS), largest, extent]):
-            if not self._can_share or any(bounds.covers(bound, each) for each in self._too_large):
+        largest = self._bound(1)
+        for bound in dict.fromkeys([*map(self._bound, _GROWTHS), largest, extent]):
+            if not self._can_share or any(_core.covers(bound, each) for each in self._too_large):
                 continue
             grown = _batch_bytes(call, bound) - _batch_bytes(call, extent)
             room = reserve and reserve + _HELD_BATCHES * grown
@@ -143,6 +141,9 @@ class Variants:
                     self._families.sort(key=lambda each: each.plan.overhead)
                     return family
         return None
+
+    def _bound(self, growth: float) -> Extent:
+        return tuple(map(tuple, self._history.bound(growth)))
 
     def _flatten_bound(self, bound: Extent, *, is_seen: bool) -> FlatStep | None:
         """Sizes the step at a bound, or returns None if no family can use that bound.

@@ -1,6 +1,5 @@
-"""Bounds the sizes of a family of batches, so that one plan can serve them all."""
+"""Checks that a step's sizes at a bound hold for every smaller batch, so one plan serves all."""
 
-import math
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -23,43 +22,6 @@ _RISING: dict[str, tuple[int, ...]] = {
     "Range": (0, 2),
     "StridedSlice": (1, 3),
 }
-
-
-def covers(bound: Extent, extent: Extent) -> bool:
-    return len(bound) == len(extent) and all(
-        len(most) == len(sizes) and all(map(int.__ge__, most, sizes))
-        for most, sizes in zip(bound, extent, strict=True)
-    )
-
-
-class History:
-    """The first, smallest and largest sizes that a trace has been called with."""
-
-    def __init__(self, first: Extent) -> None:
-        self._first = self._largest = self._smallest = first
-
-    def is_like(self, extent: Extent) -> bool:
-        return list(map(len, extent)) == list(map(len, self._first))
-
-    def add(self, extent: Extent) -> None:
-        if not self.is_like(extent):
-            self._first = self._largest = self._smallest = extent
-        pairs = list(zip(extent, self._largest, self._smallest, strict=True))
-        self._largest = tuple(tuple(map(max, sizes, most)) for sizes, most, _ in pairs)
-        self._smallest = tuple(tuple(map(min, sizes, least)) for sizes, _, least in pairs)
-
-    def bound(self, growth: float) -> Extent:
-        """Returns the largest sizes so far, multiplied by `growth` where they have varied.
-
-        A first dimension that has only shrunk gets no room: that was a last, partial batch.
-        """
-        return tuple(
-            tuple(
-                math.ceil(growth * most) if most > max(0, least if axis else first) else most
-                for axis, (first, most, least) in enumerate(zip(*sizes, strict=True))
-            )
-            for sizes in zip(self._first, self._largest, self._smallest, strict=True)
-        )
 
 
 def _is_bound(value: Value) -> bool:

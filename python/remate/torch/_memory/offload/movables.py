@@ -1,8 +1,9 @@
 """Lists what could leave the device: each large weight, and the optimizers' state in chunks."""
 
 import functools
+import itertools
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,8 +18,6 @@ from remate.torch._memory.offload.place import Storage, Stored, has_other_users,
 from remate.torch._memory.optimizers import Footprint
 from remate.torch._memory.stepping import Stepping
 from remate.torch._planning import distinct_bytes
-
-_LEAST_CHUNKS = 32  # so that one chunk can be updated while its neighbours move
 
 
 @dataclass(frozen=True)
@@ -84,16 +83,6 @@ def _state_of(reference: weakref.ref[Optimizer], group: int, positions: slice | 
     return [(each, 1) for each in storages if _is_free_to_move(each, 1)]
 
 
-def _runs(sizes: Sequence[int], limit: int) -> Iterator[slice]:
-    start = total = 0
-    for at, size in enumerate(sizes):
-        if total and total + size > limit:
-            yield slice(start, at)
-            start, total = at, 0
-        total += size
-    yield slice(start, len(sizes))
-
-
 class _Lister:
     def __init__(self, device: torch.device, tick: float) -> None:
         self.found = Inventory()
@@ -148,13 +137,16 @@ class _Lister:
             )
             return
         sizes = {id(each): _ops.bytes_of(each) for each in weights}
-        limit = min(max(sizes.values(), default=0), sum(sizes.values()) // _LEAST_CHUNKS)
-        limit = max(limit, _core.LEAST_MOVED_BYTES)
+        groups = [group["params"] for group in optimizer.param_groups]
+        cuts = _core.update_chunks(
+            [[sizes.get(id(each), 0) for each in group] for group in groups],
+            _core.LEAST_MOVED_BYTES,
+        )
         footprints: dict[Any, Footprint] = {}
         chunks = self.found.chunks[id(optimizer)] = []
-        for number, group in enumerate(optimizer.param_groups):
-            for run in _runs([sizes.get(id(each), 0) for each in group["params"]], limit):
-                own = [each for each in group["params"][run] if id(each) in sizes]
+        for number, group in enumerate(groups):
+            for run in itertools.starmap(slice, cuts[number]):
+                own = [each for each in group[run] if id(each) in sizes]
                 key = number, *((each.shape, each.dtype, each.stride()) for each in own)
                 if key not in footprints:
                     footprints[key] = stepping.size(optimizer, own)
