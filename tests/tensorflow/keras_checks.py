@@ -66,6 +66,29 @@ def assert_fits_alike(
     assert state_of(limited) == state_of(plain)
 
 
+def train_alike(make, budget, batches, loss=CROSS_ENTROPY):
+    """Holds each step to the budget and the end to plain bits, and returns each step's plan."""
+    plain, limited = twins(make)
+    for model in (plain, limited):
+        model.compile("adam", loss)
+        model.optimizer.build(model.trainable_variables)
+    limit = remate.tensorflow.limit_memory(limited, budget, verbose=0)
+    plans = []
+    for batch in batches:
+        with grappler_off():
+            plain.train_on_batch(*batch)
+        gc.collect()
+        held = size_of(limited.variables + limited.optimizer.variables)
+        added = remate.tensorflow.measure(
+            lambda batch=batch: limited.train_on_batch(*batch)
+        ).added_bytes
+        assert held + added <= limit.plan.budget_bytes
+        plans.append(limit.plan)
+    assert state_of(limited) == state_of(plain)
+    assert any(map(was_recomputed, plans))
+    return plans
+
+
 def handwritten(trainee):
     def step(x, y):
         with tf.GradientTape() as tape:

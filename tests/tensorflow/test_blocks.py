@@ -8,7 +8,7 @@ from keras import layers
 
 import remate
 import remate.tensorflow
-from keras_checks import Trainee, grappler_off, handwritten
+from keras_checks import Trainee, grappler_off, handwritten, train_alike
 from keras_models import CLASSES, floats, integers, perceptron, tower
 
 pytestmark = pytest.mark.kernels
@@ -119,6 +119,17 @@ def test_loop_that_writes_a_variable_runs_once():
             return tf.while_loop(lambda i, h: i < 3, body, (0, x))[1]
 
     Trainee(*perceptron(Warming())).check("min")
+
+
+def test_ctc_loss():
+    """Its loops call functions of TensorFlow 1's kind."""
+
+    def make():
+        steps = keras.Input((24, 8))
+        return keras.Model(steps, layers.Dense(CLASSES)(tower(steps)))
+
+    batch = floats(64, 24, 8), 1 + integers(64, 5, below=CLASSES - 1)
+    train_alike(make, "min", [batch] * 2, keras.losses.CTC())
 
 
 def test_gradient_accumulation():

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 import remate.tensorflow
 from keras_checks import CROSS_ENTROPY, grappler_off, mirrored, size_of, was_recomputed
-from keras_models import floats, integers, perceptron
+from keras_models import CLASSES, floats, integers, perceptron, tower
 
 pytestmark = pytest.mark.kernels
 BUDGET = 8 * 2**20
@@ -91,6 +91,34 @@ def check_way(strategy, way):
 @pytest.mark.parametrize("way", ["compile_step", "function", "fit"])
 def test_mirrored(way):
     check_way(mirrored(), way)
+
+
+@pytest.mark.parametrize("rows", [(512, 512), (512, 300), (40, 512)])
+def test_replicas_exchange_an_embeddings_gradient(rows):
+    strategy, models = mirrored(), []
+    for _ in range(2):
+        keras.utils.set_random_seed(0)
+        with strategy.scope():
+            tokens = keras.Input((8,), dtype="int32")
+            x = keras.layers.Flatten()(tower(keras.layers.Embedding(50, 64)(tokens)))
+            models.append(model := keras.Model(tokens, keras.layers.Dense(CLASSES)(x)))
+            model.compile("adam", CROSS_ENTROPY)
+            model.optimizer.build(model.trainable_variables)
+
+    def share(context):
+        count = rows[context.replica_id_in_sync_group]
+        return tf.constant(integers(count, 8, below=50)), tf.constant(integers(count))
+
+    batch = strategy.experimental_distribute_values_from_function(share)
+    with grappler_off():
+        tf.function(lambda: strategy.run(replica_step(models[0]), batch))()
+    planned = remate.tensorflow.function(replica_step(model), "min", verbose=0)
+    held = size_of([local_state(strategy, model), strategy.experimental_local_results(batch)])
+    added = remate.tensorflow.measure(lambda: strategy.run(planned, batch)).added_bytes
+    assert held + added <= 2 * planned.plan.budget_bytes
+    assert was_recomputed(planned.plan)
+    states = [[part.numpy().tobytes() for part in local_state(strategy, each)] for each in models]
+    assert states[0] == states[1]
 
 
 def test_a_batch_that_is_not_split_is_refused():

@@ -1,16 +1,13 @@
 """Batches of changing shapes under `fit`, which shares one trace and few plans among them."""
 
-import gc
-
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers, ops
 
-from keras_checks import CROSS_ENTROPY, grappler_off, size_of, state_of, twins, was_recomputed
+from keras_checks import train_alike
 from keras_models import CLASSES, floats, integers, tower
-from remate.tensorflow import limit_memory, measure
 
 pytestmark = pytest.mark.kernels
 
@@ -21,27 +18,6 @@ def attention():
     for _ in range(3):
         x = layers.LayerNormalization()(x + layers.MultiHeadAttention(4, 8, dropout=0.1)(x, x))
     return keras.Model(tokens, layers.Dense(CLASSES)(x))
-
-
-def train_alike(make, budget, batches):
-    """Holds each step to the budget and the end to plain bits, and returns each step's plan."""
-    plain, limited = twins(make)
-    for model in (plain, limited):
-        model.compile("adam", CROSS_ENTROPY)
-        model.optimizer.build(model.trainable_variables)
-    limit = limit_memory(limited, budget, verbose=0)
-    plans = []
-    for batch in batches:
-        with grappler_off():
-            plain.train_on_batch(*batch)
-        gc.collect()
-        held = size_of(limited.variables + limited.optimizer.variables)
-        added = measure(lambda batch=batch: limited.train_on_batch(*batch)).added_bytes
-        assert held + added <= limit.plan.budget_bytes
-        plans.append(limit.plan)
-    assert state_of(limited) == state_of(plain)
-    assert any(map(was_recomputed, plans))
-    return plans
 
 
 def count(plans):

@@ -47,6 +47,15 @@ def test_embedding_with_optimizer(make_optimizer):
     Trainee(*embedded(), make_optimizer()).check("85%")
 
 
+def test_a_loss_by_name_heeds_masks_and_weights_as_in_fit():
+    tokens = keras.Input((6,), dtype="int32")
+    model = keras.Model(tokens, layers.Dense(1)(layers.Embedding(4, 8, mask_zero=True)(tokens)))
+    model.compile(keras.optimizers.SGD(0.0), "mse")
+    batch = integers(16, 6, below=4), floats(16, 6, 1), floats(16, 6) ** 2
+    step = remate.tensorflow.compile_step(model, "mse", model.optimizer, "1MiB", verbose=0)
+    assert float(step(*batch)) == pytest.approx(model.train_on_batch(*batch), rel=1e-6)
+
+
 def test_frozen_layers_and_regularisers():
     model, x, y = perceptron(layers.BatchNormalization(), kernel_regularizer="l2")
     for layer in model.layers[2:5]:

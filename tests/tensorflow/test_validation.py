@@ -88,6 +88,18 @@ def test_a_long_validation_batch_is_refused_before_the_first_update(way):
     assert_refused_early(limited(None), sentences(4, 6).padded_batch(2), **options)
 
 
+def test_the_refusal_of_validation_text_names_a_budget_for_its_longest():
+    text = keras.Input((), dtype="string")
+    x = layers.Embedding(4, 64)(layers.TextVectorization(vocabulary=["a"])(text))
+    model = keras.Model(text, layers.Dense(CLASSES)(layers.GlobalAveragePooling1D()(tower(x, 1))))
+    model.compile("sgd", CROSS_ENTROPY)
+    model.optimizer.build(model.trainable_variables)
+    limit_memory(model, "1MiB", reserve=0, verbose=0)
+    rows = tf.constant(["a " * count for count in (3, 3000, 6000, 5)]), integers(4)
+    batches = tf.data.Dataset.from_tensor_slices(rows).batch(1)
+    assert_refused_early(model, batches.take(1), validation_data=batches)
+
+
 def length_of(x, _):
     return tf.shape(x)[0]
 
@@ -131,3 +143,15 @@ def test_validation_data_with_a_state_is_read_only_as_keras_reads_it(state):
         lengths = [len(x) for x, _ in rows]
         outcomes.append((int(calls), lengths))
     assert outcomes[0] == outcomes[1]
+
+
+def test_a_cache_of_validation_data_is_not_filled_from_untrained_weights():
+    histories = []
+    for is_limited, model in enumerate(twins(lambda: compiled(None))):
+        if is_limited:
+            limit_memory(model, "1MiB", reserve=0, verbose=0)
+        bias = model.layers[-1].bias
+        rows = sentences(3, 5).map(lambda x, y, bias=bias: (x + 100 * bias[1], y))
+        options = {"validation_data": rows.padded_batch(2).cache(), "verbose": 0, "shuffle": False}
+        histories.append(model.fit(sentences(4, 6).padded_batch(2), **options).history)
+    assert histories[0]["val_loss"] == pytest.approx(histories[1]["val_loss"], rel=1e-6)

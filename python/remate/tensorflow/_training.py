@@ -50,14 +50,19 @@ def check_backend() -> None:
         )
 
 
+def _resolve_loss(given: Any) -> Any:
+    """A name becomes a `Loss`, as in `compile`, so that it heeds masks and sample weights."""
+    loss = None if given is None else keras.losses.get(given)
+    is_named = isinstance(given, str) and inspect.isfunction(loss)
+    return private.LossFunctionWrapper(loss) if is_named else loss
+
+
 def make_training(model: Any, loss: Any, optimizer: Any) -> Training:
     check_backend()
     if not isinstance(model, keras.layers.Layer):
         raise TypeError(f"model must be a Keras 3 model or layer, not {type(model).__name__}")
     if loss is not None:
-        loss = tf.nest.map_structure(
-            lambda each: None if each is None else keras.losses.get(each), loss
-        )
+        loss = tf.nest.map_structure(_resolve_loss, loss)
     strategy = private.strategy_of(model.variables)
     if optimizer is not None:
         with _scope(strategy):

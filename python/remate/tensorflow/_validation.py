@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import Iterable
 from typing import Any
 
+import tensorflow as tf
+
 from remate._errors import BudgetError, UnsupportedError
 from remate.tensorflow._compat import fitting
 from remate.tensorflow._memory.pipeline import Pipeline
@@ -21,12 +23,18 @@ def plan_validation(planned: PlannedFunction, pipeline: Pipeline) -> None:
     _plan_each(planned, map(fitting.with_nones, pipeline.preview()))
 
 
+def _size_of(tensor: Any) -> int:
+    """Counts elements, or for text the characters of a batch that is padded to its longest row."""
+    width = tf.reduce_max(tf.strings.length(tensor)) if tensor.dtype == tf.string else 1
+    return int(tensor.shape.num_elements()) * max(1, int(width))
+
+
 def _plan_each(planned: PlannedFunction, batches: Iterable[Any]) -> None:
     """After a refusal it tries only larger batches, so that the error's budget suits them all."""
     worst: BudgetError | None = None
     refused_size = -1
     for batch in batches:
-        size = sum(each.shape.num_elements() for each in flatten_call((batch,), {}, None).tensors)
+        size = sum(map(_size_of, flatten_call((batch,), {}, None).tensors))
         try:
             if size > refused_size:
                 planned._prepare(None, (batch,), {})

@@ -107,7 +107,7 @@ class Variants:
                     for graph in captured.graphs
                 ]
             except BudgetError as error:
-                if self.trace.is_open:
+                if self.trace.is_open or self.trace.prelude:
                     _add_room_for_constants(error)
                 raise
             self._own[extent] = self._write(extent, captured, plans, reserve)
@@ -161,8 +161,9 @@ class Variants:
     def _capture(
         self, step: FlatStep, borrowed: Sequence[Any], reserve: int, *, is_again: bool
     ) -> Captured:
+        cause = "pipeline" if is_again else "data" if self.trace.prelude else "shape"
         for node in step.needed_nodes() if self._latest else ():
-            effects.refuse_if_seeded(node, is_new_shape=not is_again)
+            effects.refuse_if_seeded(node, cause)
         subject = self._subject
         return self._capturer.capture(
             step,

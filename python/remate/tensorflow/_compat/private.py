@@ -12,6 +12,7 @@ from remate.tensorflow._compat import interfaces_of_this_release
 
 with interfaces_of_this_release():
     from keras.src.backend.tensorflow import trainer
+    from keras.src.losses import losses
     from tensorflow.core.framework import function_pb2
     from tensorflow.python.client import device_lib
     from tensorflow.python.eager import context, execute, record, tape
@@ -32,6 +33,7 @@ with interfaces_of_this_release():
 
 FunctionDef = function_pb2.FunctionDef
 EpochIterator = trainer.TFEpochIterator
+LossFunctionWrapper = losses.LossFunctionWrapper
 CompositeTensor = composite_tensor.CompositeTensor
 EagerTensor = ops.EagerTensor
 shape_of = EagerTensor._shape_tuple

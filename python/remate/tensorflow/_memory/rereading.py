@@ -27,6 +27,9 @@ def _is_harmless(kind: str) -> bool:
 
 
 def can_be_reread(dataset: Any) -> bool:
-    """A cache on disk rules it out, since a pass that is cut short leaves the file locked."""
-    has_file = any(stage.settings.get("filename") for stage in datasets.stage_of(dataset).walk())
-    return not has_file and all(map(_is_harmless, datasets.op_kinds(dataset)))
+    kinds = set(datasets.op_kinds(dataset))
+    for stage in datasets.stage_of(dataset).walk():
+        # A pass that is cut short leaves a file locked, and an early one caches old weights.
+        if stage.kind == "Cache" and (stage.settings["filename"] or "ReadVariableOp" in kinds):
+            return False
+    return all(map(_is_harmless, kinds))

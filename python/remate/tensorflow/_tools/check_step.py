@@ -19,6 +19,7 @@ from remate.tensorflow._memory.snapshot import PreparedCall, as_tensors, bytes_o
 from remate.tensorflow._planned import PlannedFunction
 from remate.tensorflow._step import Step, _make_batch
 from remate.tensorflow._subject import make_planner
+from remate.tensorflow._trace.arguments import flatten_call
 from remate.tensorflow._trace.tracing import mark_trace
 
 
@@ -98,9 +99,7 @@ def check_step(step: Step, *args: Any, **kwargs: Any) -> StepCheck:
     refuse_strategy(step._training.strategy, "check_step")
     arguments = (*as_tensors(_make_batch(step._training, args, kwargs)), False)
     step._training.build_optimizer()
-    held = bytes_of(
-        [*step._training.variables(), *filter(tf.is_tensor, tf.nest.flatten(arguments))]
-    )
+    held = bytes_of([*step._training.variables(), *flatten_call(arguments, {}, None).tensors])
     planning = recorder.measure(lambda: PreparedCall(step._function, arguments, {}))
     call = PreparedCall(step._function, arguments, {})
     with call.preserved() as restore:

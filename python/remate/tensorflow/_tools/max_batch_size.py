@@ -11,16 +11,21 @@ from remate.tensorflow._memory import devices
 from remate.tensorflow._memory.snapshot import bytes_of, refuse_strategy
 from remate.tensorflow._step import _make_batch, capture
 from remate.tensorflow._trace.arguments import _spec
+from remate.tensorflow._trace.tracing import NeedsDataError
 from remate.tensorflow._training import make_training
+
+
+def _unscalable(what: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"max_batch_size cannot scale {what}, whose size is in its data: give a dense batch of "
+        "numbers, or try sizes with compile_step"
+    )
 
 
 def _resized(leaf: Any, size: int) -> Any:
     spec = _spec(leaf)
     if spec is not None and not isinstance(spec, tf.TensorSpec):
-        raise UnsupportedError(
-            f"max_batch_size cannot scale a {type(leaf).__name__}, whose size is in its data: "
-            "give a dense batch, or try sizes with compile_step"
-        )
+        raise _unscalable(f"a {type(leaf).__name__}")
     if spec is None or spec.shape.rank == 0:
         return leaf
     return tf.TensorSpec((size, *spec.shape[1:]), spec.dtype)
@@ -67,7 +72,10 @@ def max_batch_size(
 
     def capture_at(size: int, probe: bool) -> _core.Graph:
         listed, named = tf.nest.map_structure(lambda leaf: _resized(leaf, size), batch)
-        return capture(model, loss, *listed, optimizer=training.optimizer, probe=probe, **named)
+        try:
+            return capture(model, loss, *listed, optimizer=training.optimizer, probe=probe, **named)
+        except NeedsDataError as error:
+            raise _unscalable("text") from error
 
     def usable_bytes() -> int:
         return devices.free_bytes() + bytes_of(training.variables())

@@ -7,12 +7,14 @@ from typing import Any
 import tensorflow as tf
 
 from remate import _core
+from remate._probing import Probe
 from remate.tensorflow._measure.probe import Prober
 from remate.tensorflow._trace import replicas
-from remate.tensorflow._trace.function import Function, FunctionWriter, LoneOps
+from remate.tensorflow._trace.function import Function, FunctionWriter, LoneOps, make_definition
 from remate.tensorflow._trace.layers import label_layers
-from remate.tensorflow._trace.nodes import Constants, FlatStep, Value
+from remate.tensorflow._trace.nodes import Constants, FlatStep, Node, Value
 from remate.tensorflow._trace.onednn import fuse_biases, link_pools
+from remate.tensorflow._trace.prelude import peak_in_order
 from remate.tensorflow._trace.program import CapturedStep, _phases
 from remate.tensorflow._trace.segments import cut_loops
 from remate.tensorflow._trace.sizes import Sizer
@@ -43,6 +45,13 @@ def _name_variables(step: FlatStep, variables: Iterable[Any]) -> None:
             step.captured.append(known[id(handle)])
         if id(handle) in known:
             known[id(handle)].name = name
+
+
+def _keep_room_for_prelude(step: FlatStep) -> None:
+    """Adds an op that stands for the early run, whose order a plan cannot improve."""
+    if peak := peak_in_order([node for node in step.nodes if node.is_early]):
+        definition = make_definition("NoOp", "remate_prelude")
+        step.nodes.insert(0, Node(definition, [], [], ordered=True, probe=Probe(workspace=peak)))
 
 
 class _Arguments(dict[Value, str]):
@@ -117,6 +126,7 @@ class Capturer:
             # A dead op is in no plan, so its probe could need more than the budget.
             batch = dict(zip(step.batch, tensors, strict=False))
             self.prober.measure(step.needed_nodes(), batch)
+        _keep_room_for_prelude(step)
         keep_in_place(step, self.constants)
         if layers:
             label_layers(step.nodes, _phases(step.nodes), layers)

@@ -20,6 +20,11 @@ _IN_PLACE = {
     "InplaceSub": "tf.tensor_scatter_nd_sub",
     "InplaceUpdate": "tf.tensor_scatter_nd_update",
 }
+_CAUSES_OF_A_PLAN = {
+    "shape": "over batches of other shapes",
+    "data": "over batches whose data gives other sizes",
+    "pipeline": "when the pipeline holds more",
+}
 
 
 @functools.cache
@@ -53,17 +58,17 @@ def why_unmeasured(node: Node) -> str | None:
     return None
 
 
-def refuse_if_seeded(node: Node, *, is_new_shape: bool) -> None:
+def refuse_if_seeded(node: Node, cause: str) -> None:
     """Raises for a seeded stateful op, whose sequence would restart in each new plan's function."""
     if not (_takes_seed(node.kind) and private.op_def(node.kind).is_stateful):
         return
     if any(node.definition.attr[key].i for key in ("seed", "seed2") if key in node.definition.attr):
-        when = "over batches of other shapes" if is_new_shape else "when the pipeline holds more"
+        when = _CAUSES_OF_A_PLAN[cause]
         raise unsupported(
             node,
             f"plain Keras continues its seeded sequence {when}, and a new plan would start it "
             "again; draw with keras.random and a keras.random.SeedGenerator"
-            + (", or pad the batches to one shape" if is_new_shape else ""),
+            + (", or pad the batches to one shape" if cause == "shape" else ""),
         )
 
 

@@ -11,7 +11,7 @@ import tensorflow as tf
 from remate._errors import UnsupportedError
 from remate._probing import Probe
 from remate.tensorflow._compat import private
-from remate.tensorflow._trace import blocks, effects, lists
+from remate.tensorflow._trace import blocks, effects, gathers, lists
 from remate.tensorflow._trace.bounds import read_shapes_early
 from remate.tensorflow._trace.function import NAME_PREFIX, make_definition, replace_definition
 from remate.tensorflow._trace.nodes import XLA, FlatStep, Node, Value, in_order, unsupported
@@ -55,6 +55,7 @@ class Flattener:
         split_sums: bool = True,
         observed: Observed | None = None,
         hint: Hint = lambda node: None,
+        row_counts: gathers.RowCounts | None = None,
     ) -> None:
         self.nodes: list[Node] = []
         self._split_sums = split_sums
@@ -62,6 +63,7 @@ class Flattener:
         self._sizer = sizer
         self._observed = observed or Observed()
         self._hint = hint
+        self._row_counts = row_counts
 
     def add_graph(
         self,
@@ -81,6 +83,8 @@ class Flattener:
             first = len(self.nodes)
             values[op] = self.add_op(op, inputs, waits, caller)
             nodes_of[op] = self.nodes[first:] or waits
+            for node in self.nodes[first:] if op in self._observed.early else ():
+                node.is_early = True
         return [values[tensor.op][tensor.value_index] for tensor in graph.outputs]
 
     def add_op(
@@ -110,6 +114,10 @@ class Flattener:
             return self._add_compiled(node, op)
         if op.type in CALLS:
             return self._inline(node, op, op.get_attr("f").name, first_argument=0)
+        if (
+            private.op_def(op.type) is None
+        ):  # a `Defun`, as in tf.nn.ctc_loss, is called by its name
+            return self._inline(node, op, op.type, first_argument=0)
         if op.type in blocks.CONDITIONALS | blocks.LOOPS:
             return self._add_block(node, op)
         if any(tensor.dtype == tf.resource for tensor in op.outputs):
@@ -195,13 +203,18 @@ class Flattener:
         effects.isolate_callback(node)
         is_stateful = private.op_def(node.kind).is_stateful and not variables
         node.ordered = is_stateful or effects.may_hide_state(node.kind)
+        leading = self._observed.leading_sizes.get(op, ())
+        if node.kind == gathers.KIND:
+            leading = (gathers.gathered_rows(node),)
         try:
-            leading = self._observed.leading_sizes.get(op, ())
             node.outputs = self._sizer.outputs(node, op.outputs, leading)
         except UnsupportedError:
             if (hinted := self._hint(node)) is None:
                 raise
             node.outputs = list(map(lists.like, hinted))
+        if node.kind == gathers.KIND and self._row_counts and node.inputs[0].content is not None:
+            counts = self._row_counts.bound(node)
+            node.outputs = [self._sizer.known(counts, node.inputs[0].dtype, exact=False)]
         if node.kind.startswith(_COLLECTIVES):
             node.ordered = True
             node.probe = Probe(workspace=node.inputs[0].bytes if node.inputs else 0)
@@ -259,8 +272,11 @@ def flatten(
         value = batch[at] if at < len(batch) else Value(tensor.dtype, tuple(tensor.shape))
         (seen,) = observed.outputs.get(tensor.op, [value])
         arguments.append(replace(value if seen.content is None else seen, name="input"))
-    flattener = Flattener(sizer, observed=observed, hint=hint)
-    results = flattener.add_graph(graph, arguments)
+    row_counts, is_settled = gathers.RowCounts(), False
+    while not is_settled:
+        flattener = Flattener(sizer, observed=observed, hint=hint, row_counts=row_counts)
+        results = flattener.add_graph(graph, arguments)
+        is_settled = row_counts.settle()
     given = [value for value in arguments if value.tensor is None]
     captured = [value for value in arguments if value.tensor is not None]
     step = FlatStep(given, captured, flattener.nodes, results)

@@ -116,6 +116,8 @@ class Node:
     layer: str = ""
     is_observed: bool = False
     """Whether a `Prelude` sized the op. It is then not probed: dummy inputs give other sizes."""
+    is_early: bool = False
+    """Whether a `Prelude` also runs the op, ahead of the step."""
     probe: Probe = field(default_factory=Probe)
 
     @property

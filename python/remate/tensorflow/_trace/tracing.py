@@ -17,6 +17,14 @@ from remate.tensorflow._trace.prelude import Observed, Prelude
 from remate.tensorflow._trace.sizes import Sizer
 
 _being_traced: weakref.WeakSet[Any] = weakref.WeakSet()
+_NEEDS_DATA = (
+    "the step's sizes are in the batch's data, as they are for text, so Remate must see a real "
+    "batch: give tensors rather than specs, and call the step outside any tf.function"
+)
+
+
+class NeedsDataError(UnsupportedError):
+    """The step cannot be sized from its batch's shapes alone."""
 
 
 @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
@@ -45,6 +53,10 @@ def _trace(body: Callable[..., Any], template: Template, specs: Sequence[Any]) -
     return tf.function(planned).get_concrete_function(list(specs))
 
 
+def _has_text(call: Call) -> bool:
+    return any(each.dtype == tf.string for each in call.tensors)
+
+
 def _place(node: Node) -> tuple[Any, ...]:
     return node.name, node.kind, *(value.shape for value in node.inputs)
 
@@ -64,7 +76,7 @@ class Trace:
         if self.prelude is None:
             return call.shapes
         if not call.is_eager:
-            raise UnsupportedError("its sizes depend on the batch: call it outside a tf.function")
+            raise NeedsDataError(_NEEDS_DATA)
         return call.shapes + self.prelude.run(call.tensors)
 
     def flatten_call(self, call: Call, template: Template) -> tuple[Extent, FlatStep]:
@@ -74,10 +86,12 @@ class Trace:
         if self.prelude is None:
             try:
                 return call.shapes, self.flatten(call.shapes, template)
-            except UnsupportedError:
+            except UnsupportedError as error:
+                if not call.is_eager and _has_text(call):
+                    raise NeedsDataError(_NEEDS_DATA) from error
                 if not call.is_eager:
                     raise
-            self.prelude = Prelude(self.concrete, self.template.is_part)
+            self.prelude = Prelude(self.concrete, self.template.is_part, call.shapes)
         extent = self.extent(call)
         return extent, self.flatten(extent, template)
 
