@@ -214,3 +214,13 @@ def test_the_tutorial_runs(monkeypatch, tmp_path):
     assert was_recomputed(names["train_step"].plan)
     assert names["peak"] <= names["train_step"].plan.budget_bytes
     assert names["history"][-1] < names["history"][0]
+
+
+def test_an_edited_function_can_be_traced_with_an_input_signature():
+    _, concrete, g = traced_tower()
+    edited = checkmate.edit_graph(concrete, g.op_dict, checkmate.solve_chen_sqrtn(g).schedule)
+    wrapped = tf.function(edited, input_signature=concrete.structured_input_signature[0])
+    with grappler_off():
+        results = wrapped(X, Y)
+    assert was_recomputed(edited.plan)
+    assert_same(results, concrete, X, Y)

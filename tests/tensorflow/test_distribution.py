@@ -121,6 +121,20 @@ def test_replicas_exchange_an_embeddings_gradient(rows):
     assert states[0] == states[1]
 
 
+def test_the_refusal_of_loss_scaling_names_a_way_out():
+    with mirrored().scope():
+        layer = keras.layers.Dense(CLASSES, dtype="mixed_float16")
+        model = keras.Sequential([keras.Input((16,)), layer])
+        model.dtype_policy = "mixed_float16"
+        remate.tensorflow.limit_memory(model, BUDGET, verbose=0)
+        model.compile("sgd", CROSS_ENTROPY)
+        with pytest.raises(remate.UnsupportedError, match="auto_scale_loss=False"):
+            model.fit(make_dataset(), verbose=0, shuffle=False)
+        model.compile("sgd", CROSS_ENTROPY, auto_scale_loss=False)
+    model.fit(make_dataset(), verbose=0, shuffle=False)
+    assert model.optimizer.iterations.numpy() == 1
+
+
 def test_a_batch_that_is_not_split_is_refused():
     model = make_model(mirrored())
     step = remate.tensorflow.compile_step(model, CROSS_ENTROPY, model.optimizer, BUDGET)

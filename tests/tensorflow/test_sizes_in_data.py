@@ -46,6 +46,70 @@ def test_sizes_that_follow_from_a_dense_batch(name):
     train_alike(make, "min", batches)
 
 
+def with_filler(select):
+    """The fewer rows it selects, the more it makes up."""
+
+    def fill(given):
+        missing = tf.shape(given[0])[0] - tf.shape(select(*given))[0]
+        return given[0] + tf.reduce_mean(tf.sin(tf.sin(tf.ones((missing, 4096)) * given[0][0, 0])))
+
+    rows, kinds = keras.Input((8,)), keras.Input((), dtype="int32")
+    x = layers.Lambda(fill, output_shape=(64,))([tower(rows), kinds])
+    return keras.Model([rows, kinds], layers.Dense(CLASSES)(x))
+
+
+FEW_OF_ONE_KIND = [floats(ROWS, 8), np.int32(integers(ROWS) == 0)], integers(ROWS)
+
+
+@pytest.mark.parametrize(
+    "select",
+    [
+        lambda x, kinds: tf.boolean_mask(x, kinds == 1),
+        lambda x, kinds: tf.dynamic_partition(x, kinds, 2)[1],
+    ],
+    ids=["mask", "partition"],
+)
+def test_a_size_that_grows_as_a_selection_by_the_batch_shrinks(select):
+    train_alike(lambda: with_filler(select), "min", [FEW_OF_ONE_KIND] * 2)
+
+
+def test_a_size_that_grows_as_a_selection_by_the_weights_shrinks_is_refused():
+    model = with_filler(lambda x, _: tf.boolean_mask(x, x[:, 0] > 0.9))
+    with pytest.raises(remate.UnsupportedError, match=r"\(Fill\): its size grows"):
+        remate.tensorflow.capture(model, CROSS_ENTROPY, *FEW_OF_ONE_KIND)
+
+
+def test_a_selection_by_the_weights_may_be_padded_or_sliced():
+    def refill(x):
+        some = tf.slice(tf.boolean_mask(x, x[:, 0] > 0), (0, 0), (-1, 32))
+        x += x[:, tf.minimum(tf.shape(some)[0], 63), None]
+        return x[:, :32] + tf.pad(some, [(0, tf.shape(x)[0] - tf.shape(some)[0]), (0, 0)])
+
+    def make():
+        rows = keras.Input((8,))
+        x = layers.Lambda(refill, output_shape=(32,))(tower(rows))
+        return keras.Model(rows, layers.Dense(CLASSES)(tower(x)))
+
+    train_alike(make, "min", [(floats(rows, 8), integers(rows)) for rows in (ROWS, ROWS - 1)])
+
+
+@pytest.mark.parametrize("size_of_group", [lambda k: tf.shape(k)[0], lambda k: k[0]])
+def test_groups_that_multiply_as_they_shrink(size_of_group):
+    def pooled(given):
+        groups = tf.reshape(given[0], (-1, size_of_group(given[1][0]), 8))
+        return tf.reduce_mean(groups, 1)[None]
+
+    def make():
+        rows, sizes = keras.Input((1440, 8)), keras.Input((None,), dtype="int32")
+        x = layers.Lambda(pooled, output_shape=(None, 8))([layers.Dense(8)(rows), sizes])
+        return keras.Model([rows, sizes], layers.Dense(CLASSES)(keras.ops.mean(tower(x, 16), 1)))
+
+    batches = [
+        ([floats(1, 1440, 8), np.full((1, k), k, "int32")], integers(1)) for k in (8, 12, 16, 1)
+    ]
+    train_alike(make, "3500KiB", batches)
+
+
 def words(rows):
     return tf.constant([" ".join(["a", "b"] * (1 + row % 3)) for row in range(rows)])
 

@@ -1,6 +1,7 @@
 """A function that is traced, planned and run within a budget."""
 
 import functools
+import inspect
 import types
 from collections.abc import Callable, Hashable
 from typing import Any, overload
@@ -47,6 +48,11 @@ class PlannedFunction:
     def graph(self) -> _core.Graph | None:
         """The graph of that plan, with the measured costs."""
         return self._latest.graph if self._latest else None
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """`inspect` would take an object with `__get__` for a built-in method, which has none."""
+        return inspect.signature(self._subject.body)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)

@@ -215,7 +215,11 @@ class Blocks:
         inner = [each for body in node.bodies for each in body.nodes]
         devices = {parse_device(each.definition.device) for each in inner}
         if len({device for device in devices if device[0]}) > 1:
-            raise unsupported(node, "it runs on several devices; move it inside strategy.run")
+            raise unsupported(
+                node,
+                "it runs on several devices; move it inside strategy.run. If it is Keras's loss "
+                "scaling, use mixed_bfloat16, or compile with auto_scale_loss=False",
+            )
         node.writes = list(dict.fromkeys(value for each in inner for value in each.writes))
         node.ordered = any(each.ordered for each in inner)
         used = [value for each in inner for value in each.inputs]

@@ -1,13 +1,21 @@
-"""Checks that a step's sizes at a bound hold for every smaller batch, so one plan serves all."""
+"""Checks that sizes which were worked out from upper bounds are upper bounds themselves.
 
+That fails where one size grows as another shrinks, as `512 - length` does.
+"""
+
+import functools
+import operator
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from remate.tensorflow._trace.nodes import FlatStep, Node, Value
+from remate.tensorflow._trace.nodes import FlatStep, Node, Value, unsupported
 from remate.tensorflow._trace.sizes import SHAPE_READERS
 
 Extent = tuple[tuple[int, ...], ...]
 """All the sizes that a plan depends on: a call's tensor shapes, then what its `Prelude` finds."""
+
+_Varies = Callable[[Value], bool]
+"""Says whether a value's real size or elements may be smaller than those on record."""
 
 _FILLERS = {"BroadcastTo", "Fill", "Range", "Tile"}  # an input's elements set their size
 # The elements of these ops' results rise with their inputs', except at the listed positions.
@@ -22,20 +30,33 @@ _RISING: dict[str, tuple[int, ...]] = {
     "Range": (0, 2),
     "StridedSlice": (1, 3),
 }
-
-
-def _is_bound(value: Value) -> bool:
-    return value.content is not None and not value.exact
+# These ops carry a difference into the paddings of a `Pad` without scaling it.
+_UNSCALED = {"AddV2", "Sub", "Maximum", "Cast", "Identity", "Pack", "ConcatV2", "Reshape"}
 
 
 def _has_negative(value: Value) -> bool:
     return value.content is not None and bool((value.content.numpy() < 0).any())
 
 
+def _numbers(value: Value) -> set[int]:
+    is_known = value.content is not None and value.dtype.is_integer
+    return set(value.content.numpy().ravel().tolist()) if is_known else set()
+
+
+def _only_indexes(node: Node) -> bool:
+    """Whether each start of a strided slice is left out or picks one index, as in `x[:, k]`."""
+    attributes, starts = node.definition.attr, node.inputs[1].shape[0]
+    masks = ("begin_mask", "shrink_axis_mask", "ellipsis_mask", "new_axis_mask")
+    unused = functools.reduce(operator.or_, (attributes[key].i for key in masks))
+    return unused == 2**starts - 1 and node.inputs[3].exact
+
+
 def _falling_inputs(node: Node) -> list[Value]:
     """The inputs whose growth may shrink the op's result, in its size or in its known elements."""
     is_arithmetic = not node.bodies and any(value.content is not None for value in node.outputs)
-    is_cut = node.kind in ("Range", "StridedSlice")
+    is_cut = node.kind == "Range" or (node.kind == "StridedSlice" and not _only_indexes(node))
+    if node.kind == "SplitV" and _has_negative(node.inputs[1]):
+        return node.inputs[1:2]
     if not (is_arithmetic or is_cut or (node.kind == "Slice" and _has_negative(node.inputs[2]))):
         return []
     is_product = node.kind in ("Mul", "FloorDiv", "RealDiv", "Div")
@@ -44,28 +65,108 @@ def _falling_inputs(node: Node) -> list[Value]:
     return [node.inputs[at] for at in _RISING[node.kind]]
 
 
-def sizes_only_rise(step: FlatStep, handed_on: Sequence[Value] = ()) -> bool:
-    """Whether the step's sizes bound those of every smaller batch. `512 - length` breaks this."""
-    unsure: set[Value] = set()  # values whose `content` may not bound their real elements
-    for node in step.nodes:
-        if node.is_compiled and not all(value.exact for value in node.inputs):
+class _Walk:
+    """Follows the numbers that are not upper bounds through one step or body."""
+
+    def __init__(self, varies: _Varies, *, trusts_padding: bool) -> None:
+        self._varies, self._trusts_padding = varies, trusts_padding
+        self._unsure: set[Value] = set()  # their `content` may not bound their real elements
+        self._subtracted: dict[Value, set[int]] = {}  # for a difference, what was taken away
+        self._origins: dict[Value, set[int]] = {}  # the varying sizes that a value comes from
+
+    def _is_bound(self, value: Value) -> bool:
+        return value.content is not None and self._varies(value)
+
+    def _origin(self, value: Value) -> set[int]:
+        if not self._varies(value):
+            return set()
+        return self._origins.get(value) or _numbers(value) or set(value.shape)
+
+    def _divides_by_a_stranger(self, node: Node) -> bool:
+        """In `reshape(x, [-1, k])` the first size falls as k rises, unless x rises with k."""
+        if node.kind != "Reshape" or not _has_negative(node.inputs[1]):
             return False
-        if node.kind in SHAPE_READERS or node.is_observed:
-            continue
-        is_falling = any(map(_is_bound, _falling_inputs(node)))
-        doubted = [value for value in node.inputs if value in unsure]
+        return not self._origin(node.inputs[1]) <= self._origin(node.inputs[0])
+
+    def _pads_to_a_total(self, node: Node) -> bool:
+        """Padding x by `total - len(x)` gives `total`, whatever the length."""
+        if not (self._trusts_padding and node.kind in ("Pad", "PadV2")):
+            return False
+        padded, taken = node.inputs[0], self._subtracted.get(node.inputs[1])
+        return taken is not None and self._varies(padded) and taken <= {0, *padded.shape}
+
+    def _note_difference(self, node: Node, falling: list[Value], doubted: list[Value]) -> None:
+        is_unscaled = node.kind in _UNSCALED and all(each in self._subtracted for each in doubted)
+        if is_unscaled and not any(each in self._unsure for each in falling):
+            taken = [*map(_numbers, falling), *(self._subtracted[each] for each in doubted)]
+            self._subtracted[node.outputs[0]] = set().union(*taken)
+
+    def _passes(self, node: Node) -> bool:
+        if node.is_observed:
+            return True
+        origins = set().union(*map(self._origin, node.inputs))
+        self._origins.update(dict.fromkeys(node.outputs, origins))
+        if node.kind in SHAPE_READERS or self._pads_to_a_total(node):
+            return True
+        falling = list(filter(self._is_bound, _falling_inputs(node)))
+        doubted = [value for value in node.inputs if value in self._unsure]
+        if node.kind == "Slice" and node.outputs[0].content is None and not _falling_inputs(node):
+            doubted = [value for value in doubted if value is node.inputs[2]]  # the start is moot
         may_set_a_size = any(
             value.holding or (not value.exact and (value.content is None or node.kind in _FILLERS))
             for value in node.outputs
         )
-        is_doubtful = is_falling or any(value.dtype.is_integer for value in doubted)
-        if is_doubtful and (may_set_a_size or node.bodies):
+        is_doubtful = bool(falling) or any(value.dtype.is_integer for value in doubted)
+        is_doubtful = is_doubtful or self._divides_by_a_stranger(node)
+        if falling or doubted:
+            self._note_difference(node, falling, doubted)
+            self._unsure.update(filter(self._is_bound, node.outputs))
+        return not (is_doubtful and (may_set_a_size or node.bodies))
+
+    def first_unbounded(self, step: FlatStep) -> Node | None:
+        for node in step.nodes:
+            if not self._passes(node):
+                return node
+            for body in node.bodies:
+                if inner := self.first_unbounded(body):
+                    return inner
+                if any(each in self._unsure and each.dtype.is_integer for each in body.results):
+                    return node
+        return None
+
+
+def sizes_only_rise(step: FlatStep) -> bool:
+    """Whether the step's sizes bound those of every smaller batch, so one plan can serve all."""
+    for node in step.all_nodes():
+        if node.is_compiled and not all(value.exact for value in node.inputs):
             return False
-        if is_falling or doubted:
-            unsure.update(filter(_is_bound, node.outputs))
-        if not all(sizes_only_rise(body, body.results) for body in node.bodies):
-            return False
-    return not any(value in unsure and value.dtype.is_integer for value in handed_on)
+    return _Walk(lambda value: not value.exact, trusts_padding=False).first_unbounded(step) is None
+
+
+def _mark_loose(nodes: Sequence[Node], loose: set[Value]) -> None:
+    """Finds the values of one batch's step whose sizes are only bounds, as after `tf.where`."""
+    for node in nodes:
+        is_loose = node.makes_bound or not loose.isdisjoint(node.inputs)
+        if node.bodies or node.is_compiled:  # branches and numbers of trips make bounds too
+            is_loose |= all(value.exact for value in node.inputs)
+        for body in node.bodies:
+            loose.update(value for value in body.batch if is_loose and not value.exact)
+            _mark_loose(body.nodes, loose)
+        if is_loose or any(not loose.isdisjoint(body.results) for body in node.bodies):
+            loose.update(value for value in node.outputs if value.holding or not value.exact)
+
+
+def refuse_if_unbounded(step: FlatStep) -> None:
+    """Checks the step of one batch, whose own sizes are known."""
+    loose: set[Value] = set()
+    _mark_loose(step.nodes, loose)
+    walk = _Walk(loose.__contains__, trusts_padding=True)
+    if loose and (node := walk.first_unbounded(step)):
+        raise unsupported(
+            node,
+            "its size grows as a size that depends on data shrinks, as `n - len(selected)` does; "
+            "keep the whole tensor and mask it, or select the other rows with tf.boolean_mask",
+        )
 
 
 def read_shapes_early(step: FlatStep) -> None:

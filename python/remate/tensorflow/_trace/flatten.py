@@ -174,7 +174,7 @@ class Flattener:
 
     def _add_block(self, node: Node, op: Any) -> list[Value]:
         def flatten_body(graph: Any, arguments: list[Value]) -> tuple[list[Node], list[Value]]:
-            inner = Flattener(self._sizer, hint=self._hint)
+            inner = Flattener(self._sizer, hint=self._hint, row_counts=self._row_counts)
             return inner.nodes, inner.add_graph(graph, arguments, node)
 
         selector = node.inputs[0]

@@ -116,6 +116,8 @@ class Node:
     layer: str = ""
     is_observed: bool = False
     """Whether a `Prelude` sized the op. It is then not probed: dummy inputs give other sizes."""
+    makes_bound: bool = False
+    """Whether the op's result may be smaller than on record, even if its inputs are not."""
     is_early: bool = False
     """Whether a `Prelude` also runs the op, ahead of the step."""
     probe: Probe = field(default_factory=Probe)

@@ -26,23 +26,21 @@ def _largest(counts: Any) -> Any:
     return tf.cast(tf.maximum(tf.reduce_max(counts), 0), tf.int64)
 
 
-def _most_repeats(numbers: Any) -> Any:
-    return _largest(tf.unique_with_counts(tf.reshape(numbers, [-1])).count)
-
-
 def leading_sizes(op: Any, rows: list[Any]) -> list[Any]:
     """Computes a bound on those dimensions from `rows`, which stand for `row_inputs(op)`."""
     if op.type in _SEGMENT_IDS or op.type in _STITCHES:
         return [_largest([_largest(each + 1) for each in rows])]
     if op.type == "DynamicPartition":
-        return [_most_repeats(rows[0])]
-    sizes: list[Any] = []
+        count = op.get_attr("num_partitions")  # one size for each output
+        sizes = tf.math.bincount(rows[0], minlength=count, maxlength=count, dtype=tf.int64)
+        return list(tf.unstack(sizes, count))
+    sizes = []
     for kind, partition in zip(op.get_attr("row_partition_types"), rows, strict=True):
         if kind == b"ROW_SPLITS":
             lengths = partition[1:] - partition[:-1]
             sizes += ([] if sizes else [_largest(tf.size(lengths))]) + [_largest(lengths)]
         elif kind == b"VALUE_ROWIDS":
-            sizes.append(_most_repeats(partition))
+            sizes.append(_largest(tf.unique_with_counts(partition).count))
         else:  # the number of rows
             sizes.append(_largest(partition))
     return sizes

@@ -115,33 +115,37 @@ class Sizer:
             ]
 
         values = []
-        for tensor, fixed, shape in zip(traced, declared, shapes, strict=True):
+        for at, (tensor, fixed, shape) in enumerate(zip(traced, declared, shapes, strict=True)):
+            rows = leading[at : at + 1] if node.kind == "DynamicPartition" else leading
             if fixed.is_fully_defined():
                 values.append(Value(tensor.dtype, tuple(fixed)))
             elif shape.is_fully_defined():
                 values.append(Value(tensor.dtype, tuple(shape), exact_inputs))
-            elif leading and shape[len(leading) :].is_fully_defined():
+            elif rows and shape[len(rows) :].is_fully_defined():
                 known = [
-                    most if size is None else size
-                    for size, most in zip(shape, leading, strict=False)
+                    most if size is None else size for size, most in zip(shape, rows, strict=False)
                 ]
-                values.append(Value(tensor.dtype, (*known, *shape[len(leading) :]), exact=False))
-            elif node.kind in _SELECTING:
-                most = math.prod(node.inputs[0].shape)
-                bound = tuple(most if size is None else size for size in shape)
-                values.append(Value(tensor.dtype, bound, exact=False))
-            elif node.kind in _SLICING and shape.rank is not None:
-                values.append(Value(tensor.dtype, _bound_slice(node, shape), exact=False))
-            elif (largest := ceilings.at_ceiling(node)) and (
-                bound := self._ask(largest, dtypes)[0]
-            ).is_fully_defined():
-                values.append(Value(tensor.dtype, tuple(bound), exact=False))
+                values.append(Value(tensor.dtype, (*known, *shape[len(rows) :]), exact=False))
             else:
-                advice = "use_cudnn=False" if "Cudnn" in node.kind else _FIX_SHAPE
-                raise unsupported(node, f"the size of its output depends on data; give it {advice}")
+                node.makes_bound = True
+                values.append(Value(tensor.dtype, self._bound(node, shape, dtypes), exact=False))
         if len(values) == 1:
             ceilings.pass_on(node, values[0], lambda given: self._run(node, dtypes, given)[0])
         return values
+
+    def _bound(self, node: Node, shape: Any, dtypes: list[Any]) -> tuple[int, ...]:
+        """Returns the largest shape of an output whose size depends on data."""
+        if node.kind in _SELECTING:
+            most = math.prod(node.inputs[0].shape)
+            return tuple(most if size is None else size for size in shape)
+        if node.kind in _SLICING and shape.rank is not None:
+            return _bound_slice(node, shape)
+        if (largest := ceilings.at_ceiling(node)) is not None:
+            bound = self._ask(largest, dtypes)[0]
+            if bound.is_fully_defined():
+                return tuple(bound)
+        advice = "use_cudnn=False" if "Cudnn" in node.kind else _FIX_SHAPE
+        raise unsupported(node, f"the size of its output depends on data; give it {advice}")
 
     def known(self, elements: Any, dtype: Any, exact: bool) -> Value:
         constant = self.constants.get(elements, dtype)

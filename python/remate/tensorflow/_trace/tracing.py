@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from remate._errors import UnsupportedError
 from remate.tensorflow._trace.arguments import Call, Template
-from remate.tensorflow._trace.bounds import Extent
+from remate.tensorflow._trace.bounds import Extent, refuse_if_unbounded
 from remate.tensorflow._trace.flatten import flatten
 from remate.tensorflow._trace.nodes import FlatStep, Node, Value
 from remate.tensorflow._trace.prelude import Observed, Prelude
@@ -106,9 +106,12 @@ class Trace:
         if self.prelude is not None:
             observed = self.prelude.describe(extent[len(specs) :], self._sizer.constants)
         closed = functools.cache(lambda: self._closed_sizes(exact, batch))
-        return flatten(
+        step = flatten(
             self.concrete, self._sizer, batch, observed, lambda node: closed().get(_place(node))
         )
+        if exact is not None:
+            refuse_if_unbounded(step)
+        return step
 
     def _closed_sizes(
         self, template: Template | None, batch: list[Value]
