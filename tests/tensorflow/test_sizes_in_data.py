@@ -79,11 +79,19 @@ def test_a_size_that_grows_as_a_selection_by_the_weights_shrinks_is_refused():
         remate.tensorflow.capture(model, CROSS_ENTROPY, *FEW_OF_ONE_KIND)
 
 
-def test_a_selection_by_the_weights_may_be_padded_or_sliced():
+@pytest.mark.parametrize(
+    "pad",
+    [
+        lambda x, rows: tf.pad(x, [(0, rows), (0, 0)]),
+        lambda x, rows: tf.concat([x, tf.zeros((rows, 32))], 0),
+    ],
+    ids=["pad", "concat"],
+)
+def test_a_selection_by_the_weights_may_be_padded_or_sliced(pad):
     def refill(x):
         some = tf.slice(tf.boolean_mask(x, x[:, 0] > 0), (0, 0), (-1, 32))
         x += x[:, tf.minimum(tf.shape(some)[0], 63), None]
-        return x[:, :32] + tf.pad(some, [(0, tf.shape(x)[0] - tf.shape(some)[0]), (0, 0)])
+        return x[:, :32] + pad(some, tf.shape(x)[0] - tf.shape(some)[0])
 
     def make():
         rows = keras.Input((8,))

@@ -95,6 +95,20 @@ class _Walk:
         padded, taken = node.inputs[0], self._subtracted.get(node.inputs[1])
         return taken is not None and self._varies(padded) and taken <= {0, *padded.shape}
 
+    def _fills_to_a_total(self, node: Node, step: FlatStep) -> bool:
+        """Joining x and a filler of `total - len(x)` is padding too. Either may take the total."""
+        is_filler = self._trusts_padding and node.kind == "Fill"
+        if not is_filler or (taken := self._subtracted.get(node.inputs[0])) is None:
+            return False
+        (filler,) = node.outputs
+        readers = [each for each in step.nodes if filler in each.inputs]
+        joins = [each for each in readers if each.kind not in SHAPE_READERS]
+        if len(joins) != 1 or joins[0].kind != "ConcatV2":
+            return False
+        others = [each for each in joins[0].inputs if each is not filler and self._varies(each)]
+        filler.spare_bytes = joins[0].outputs[0].bytes
+        return any(taken <= {0, *each.shape} for each in others)
+
     def _note_difference(self, node: Node, falling: list[Value], doubted: list[Value]) -> None:
         is_unscaled = node.kind in _UNSCALED and all(each in self._subtracted for each in doubted)
         if is_unscaled and not any(each in self._unsure for each in falling):
@@ -125,7 +139,7 @@ class _Walk:
 
     def first_unbounded(self, step: FlatStep) -> Node | None:
         for node in step.nodes:
-            if not self._passes(node):
+            if not (self._fills_to_a_total(node, step) or self._passes(node)):
                 return node
             for body in node.bodies:
                 if inner := self.first_unbounded(body):

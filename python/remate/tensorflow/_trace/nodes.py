@@ -74,6 +74,8 @@ class Value:
     view_of: Value | None = None
     holding: Holding | None = None
     name: str = ""
+    spare_bytes: int = 0
+    """Room beyond `shape`, for a filler that grows as the tensor beside it shrinks."""
     ceiling: Any = None
     """An upper bound on each element, if the value is small and comes from a uniform draw."""
 
@@ -81,7 +83,7 @@ class Value:
     def bytes(self) -> int:
         if self.variable is not None:
             return size_in_bytes(self.variable.dtype, tuple(self.variable.shape))
-        own = size_in_bytes(self.dtype, self.shape)
+        own = size_in_bytes(self.dtype, self.shape) + self.spare_bytes
         if self.holding is None:
             return own
         borrowed = () if self.holding.origin else self.holding.borrowed
