@@ -5,7 +5,6 @@ That fails where one size grows as another shrinks, as `512 - length` does.
 
 import functools
 import operator
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from remate.tensorflow._trace.nodes import FlatStep, Node, Value, unsupported
@@ -30,7 +29,7 @@ _RISING: dict[str, tuple[int, ...]] = {
     "Range": (0, 2),
     "StridedSlice": (1, 3),
 }
-# These ops carry a difference into the paddings of a `Pad` without scaling it.
+# These ops carry a difference into a `Pad` or a `Fill` without scaling it.
 _UNSCALED = {"AddV2", "Sub", "Maximum", "Cast", "Identity", "Pack", "ConcatV2", "Reshape"}
 
 
@@ -82,7 +81,7 @@ class _Walk:
             return set()
         return self._origins.get(value) or _numbers(value) or set(value.shape)
 
-    def _divides_by_a_stranger(self, node: Node) -> bool:
+    def _infers_a_falling_size(self, node: Node) -> bool:
         """In `reshape(x, [-1, k])` the first size falls as k rises, unless x rises with k."""
         if node.kind != "Reshape" or not _has_negative(node.inputs[1]):
             return False
@@ -125,13 +124,13 @@ class _Walk:
         falling = list(filter(self._is_bound, _falling_inputs(node)))
         doubted = [value for value in node.inputs if value in self._unsure]
         if node.kind == "Slice" and node.outputs[0].content is None and not _falling_inputs(node):
-            doubted = [value for value in doubted if value is node.inputs[2]]  # the start is moot
+            doubted = [value for value in doubted if value is node.inputs[2]]  # only it sets a size
         may_set_a_size = any(
             value.holding or (not value.exact and (value.content is None or node.kind in _FILLERS))
             for value in node.outputs
         )
         is_doubtful = bool(falling) or any(value.dtype.is_integer for value in doubted)
-        is_doubtful = is_doubtful or self._divides_by_a_stranger(node)
+        is_doubtful = is_doubtful or self._infers_a_falling_size(node)
         if falling or doubted:
             self._note_difference(node, falling, doubted)
             self._unsure.update(filter(self._is_bound, node.outputs))
@@ -181,19 +180,3 @@ def refuse_if_unbounded(step: FlatStep) -> None:
             "its size grows as a size that depends on data shrinks, as `n - len(selected)` does; "
             "keep the whole tensor and mask it, or select the other rows with tf.boolean_mask",
         )
-
-
-def read_shapes_early(step: FlatStep) -> None:
-    """Moves each shape read up to its input's producer, so that the tensor can be freed early."""
-    for each in step.with_bodies():
-        made_at = {value: at for at, node in enumerate(each.nodes) for value in node.outputs}
-        early = [node for node in each.nodes if node.kind in SHAPE_READERS and not node.after]
-        early = [node for node in early if all(value.content is None for value in node.inputs)]
-        follows: dict[int, list[Node]] = defaultdict(list)
-        for node in early:
-            follows[max(made_at.get(value, -1) for value in node.inputs)].append(node)
-        moved = set(early)
-        ordered = follows[-1]
-        for at, node in enumerate(each.nodes):
-            ordered += ([] if node in moved else [node]) + follows[at]
-        each.nodes = ordered

@@ -12,10 +12,10 @@ from remate._errors import UnsupportedError
 from remate._probing import Probe
 from remate.tensorflow._compat import private
 from remate.tensorflow._trace import blocks, effects, gathers, lists
-from remate.tensorflow._trace.bounds import read_shapes_early
 from remate.tensorflow._trace.function import NAME_PREFIX, make_definition, replace_definition
 from remate.tensorflow._trace.nodes import XLA, FlatStep, Node, Value, in_order, unsupported
 from remate.tensorflow._trace.prelude import Observed
+from remate.tensorflow._trace.shape_reads import read_shapes_early
 from remate.tensorflow._trace.sizes import Sizer
 
 IDENTITIES = {"Identity", "IdentityN", "StopGradient", "PreventGradient"}
