@@ -134,9 +134,17 @@ def test_a_limited_model_can_be_checked():
     assert check_step(compile_step(model, "mse", "sgd", "1MiB", verbose=0), X, X[:, :2]).identical
 
 
+def gradients_of_export(model, path):
+    """Grappler rewrites an export, so its last bits may not be those of the eager model."""
+    model.export(path, verbose=False)
+    exported = tf.saved_model.load(path)
+    return gradients_of(exported, exported.serve)
+
+
 def test_copies_have_no_limit(tmp_path):
     model = built()
     expected = gradients_of(model)
+    expected_of_export = gradients_of_export(model, tmp_path / "plain")
     limit_memory(model, 1)
     model.save(tmp_path / "model.keras")
     clone = keras.models.clone_model(model)
@@ -149,9 +157,7 @@ def test_copies_have_no_limit(tmp_path):
         assert gradients_of(twin) != expected
     assert type(copy.deepcopy(model.weights[0].value)) is type(tf.Variable(0.0))
 
-    model.export(tmp_path / "exported", verbose=False)
-    exported = tf.saved_model.load(tmp_path / "exported")
-    assert gradients_of(exported, exported.serve) == expected
+    assert gradients_of_export(model, tmp_path / "limited") == expected_of_export
     checkpoint = tf.train.Checkpoint(model)
     checkpoint.restore(checkpoint.save(tmp_path / "checkpoint")).assert_consumed()
     assert_refused(model)
