@@ -124,7 +124,7 @@ def words(rows):
 
 def text_features(given):
     numbers = layers.TextVectorization(vocabulary=["a", "b"], output_sequence_length=6)(given)
-    return layers.Flatten()(layers.Embedding(4, 8)(numbers))
+    return layers.GlobalAveragePooling1D()(layers.Embedding(4, 8)(numbers))
 
 
 def text_and_images():
