@@ -137,7 +137,16 @@ class Chooser {
         return std::nullopt;
       }
     }
-    return found;
+    return without_spare_room(found);
+  }
+
+  // Room that was guessed for forward, and that it does not take, would overstate the peak.
+  Schedule without_spare_room(const Schedule& schedule) const {
+    const Bytes actual = forward_workspace(schedule);
+    if (actual >= schedule.variant.cut_workspace) return schedule;
+    Schedule trimmed = rebuilt(schedule, {actual});
+    trimmed.plan.plain_peak_bytes = schedule.plan.plain_peak_bytes;
+    return trimmed;
   }
 
   // Returns the schedule with the lowest peak, forward included. It depends on no timing, so every
