@@ -82,7 +82,7 @@ class Pipeline:
 
         Workers wait for each other at every batch, so they cannot read ahead either.
         """
-        can_read = not self.epochs.has_other_workers and can_be_reread(self._given)
+        can_read = not self.epochs.has_other_workers and can_be_reread(self._given, self._stage)
         return self.epochs.extra_pass() if can_read else ()
 
     def held_bytes(self, tensors: Sequence[Any]) -> int:

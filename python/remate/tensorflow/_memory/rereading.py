@@ -26,9 +26,10 @@ def _is_harmless(kind: str) -> bool:
     return not effects.may_hide_state(kind) and not private.op_def(kind).is_stateful
 
 
-def can_be_reread(dataset: Any) -> bool:
+def can_be_reread(dataset: Any, last: datasets.Stage) -> bool:
+    """`last` is the dataset's own stage."""
     kinds = set(datasets.op_kinds(dataset))
-    for stage in datasets.stage_of(dataset).walk():
+    for stage in last.walk():
         # A pass that is cut short leaves a file locked, and an early one caches old weights.
         if stage.kind == "Cache" and (stage.settings["filename"] or "ReadVariableOp" in kinds):
             return False

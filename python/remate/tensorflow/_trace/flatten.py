@@ -114,9 +114,8 @@ class Flattener:
             return self._add_compiled(node, op)
         if op.type in CALLS:
             return self._inline(node, op, op.get_attr("f").name, first_argument=0)
-        if (
-            private.op_def(op.type) is None
-        ):  # a `Defun`, as in tf.nn.ctc_loss, is called by its name
+        # A `Defun`, as in tf.nn.ctc_loss, is called by its name.
+        if private.op_def(op.type) is None:
             return self._inline(node, op, op.type, first_argument=0)
         if op.type in blocks.CONDITIONALS | blocks.LOOPS:
             return self._add_block(node, op)
