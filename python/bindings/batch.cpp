@@ -4,6 +4,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "batch/family.hpp"
+#include "batch/inferred.hpp"
 #include "batch/search.hpp"
 #include "bindings.hpp"
 
@@ -17,6 +18,10 @@ void bind_batch(nb::module_& module) {
       .def(nb::init<>())
       .def("add", &ShapeHistory::add, "shapes"_a)
       .def("bound", &ShapeHistory::bound, "growth"_a);
+  nb::class_<InferredSizes>(module, "InferredSizes")
+      .def(nb::init<BatchShapes, std::vector<std::int64_t>>(), "bound"_a, "sizes_at_bound"_a)
+      .def("are_known_to_fit", &InferredSizes::are_known_to_fit, "shapes"_a)
+      .def("add", &InferredSizes::add, "shapes"_a, "sizes"_a);
   nb::class_<BatchLimit>(module, "BatchLimit")
       .def_ro("batch", &BatchLimit::batch)
       .def_ro("plain_batch", &BatchLimit::plain_batch)

@@ -8,6 +8,7 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include "aten/workspace.hpp"
 #include "batch/largest.hpp"
 #include "bindings.hpp"
 #include "capture/costs.hpp"
@@ -83,6 +84,13 @@ void bind_estimate(nb::module_& module) {
         return estimate_seconds(kind, inputs, outputs, cpu_threads);
       },
       "kind"_a, "inputs"_a, "outputs"_a, "cpu_threads"_a);
+  nb::class_<Operand>(module, "Operand")
+      .def(nb::init<std::vector<std::int64_t>, std::int64_t, Bytes, bool, bool>(), "strides"_a,
+           "elements"_a, "item_bytes"_a, "is_floating"_a, "is_contiguous"_a);
+  nb::class_<AtenCall>(module, "AtenCall")
+      .def(nb::init<std::string, bool, bool, std::vector<Operand>, Bytes>(), nb::kw_only(),
+           "kind"_a, "is_pointwise"_a, "is_reduction"_a, "inputs"_a, "made_bytes"_a);
+  module.def("assumed_workspace", &assumed_workspace, "call"_a, "cpu_threads"_a, "has_bfloat16"_a);
 }
 
 }  // namespace remate::python

@@ -3,6 +3,8 @@
 
 #include <gtest/gtest.h>
 
+#include "batch/inferred.hpp"
+
 namespace remate {
 namespace {
 
@@ -30,6 +32,40 @@ TEST(Family, OtherRanksStartTheHistoryAgain) {
   history.add({{8, 100}});
   history.add({{4}});
   EXPECT_EQ(history.bound(2), (BatchShapes{{4}}));
+}
+
+TEST(Family, TwoBatchesSettleASizeThatIsInferredFromTwoOthers) {
+  InferredSizes groups({{128}, {16}}, {128 / 16});
+  EXPECT_FALSE(groups.are_known_to_fit({{32}, {8}}));
+  EXPECT_TRUE(groups.add({{32}, {8}}, {4}));
+  EXPECT_TRUE(groups.are_known_to_fit({{8}, {4}}));  // the same step again
+  EXPECT_FALSE(groups.are_known_to_fit({{64}, {16}}));
+  EXPECT_TRUE(groups.add({{64}, {16}}, {4}));
+  for (std::int64_t length = 1; length <= 128; ++length) {
+    for (std::int64_t size = 1; size <= 16; ++size) {
+      EXPECT_EQ(groups.are_known_to_fit({{length}, {size}}), length <= 8 * size);
+    }
+  }
+  EXPECT_FALSE(groups.add({{128}, {8}}, {16}));
+  EXPECT_FALSE(groups.are_known_to_fit({{128}, {8}}));
+}
+
+TEST(Family, SizesThatHaveBeenEqualSoFarAreNotTakenForOne) {
+  InferredSizes quotient({{16}, {16}}, {1});
+  EXPECT_TRUE(quotient.add({{8}, {8}}, {1}));
+  EXPECT_TRUE(quotient.are_known_to_fit({{3}, {3}}));
+  EXPECT_FALSE(quotient.are_known_to_fit({{16}, {1}}));
+}
+
+TEST(Family, AnEmptyBatchTeachesNothingAboutOthers) {
+  InferredSizes length({{8, 0}}, {8});
+  EXPECT_FALSE(length.are_known_to_fit({{0, 0}}));
+  EXPECT_TRUE(length.add({{0, 0}}, {0}));
+  EXPECT_TRUE(length.are_known_to_fit({{0, 0}}));
+  EXPECT_FALSE(length.are_known_to_fit({{4, 0}}));
+  EXPECT_TRUE(length.add({{4, 0}}, {4}));
+  EXPECT_TRUE(length.are_known_to_fit({{5, 0}}));
+  EXPECT_FALSE(length.are_known_to_fit({{5}}));
 }
 
 }  // namespace

@@ -17,8 +17,6 @@ from remate.torch._measure import meter, simulation
 _CPU, _META = torch.device("cpu"), torch.device("meta")
 # A kernel with an erratic workspace is worth a longer run, since no rule comes close to it.
 _MOST_BYTES, _MOST_FLOPS, _ERRATIC_FACTOR = 64 * 2**20, 1e10, 8
-_PRODUCTS = ("mm", "addmm", "bmm", "baddbmm")
-_THREAD_BYTES = 2 * 2**20  # the blocks that attention and oneDNN's products work in
 _FAILURES = RuntimeError, IndexError, ValueError, TypeError, AssertionError
 
 
@@ -101,36 +99,24 @@ def _run_on_zeros(op: Any, args: Any, kwargs: Any) -> Behaviour:
         return _call(op, args, kwargs, stand_in, _CPU)
 
 
-def _has_blas_layout(matrix: torch.Tensor) -> bool:
-    return matrix.dim() < 2 or (0 not in matrix.stride()[-2:] and 1 in matrix.stride()[-2:])
-
-
 def _assumed_workspace(
-    op: Any, inputs: Sequence[torch.Tensor], made: Sequence[Made], is_gpu: bool
+    op: Any, inputs: Sequence[torch.Tensor], made_bytes: int, cpu_threads: int
 ) -> int:
-    """Estimates a workspace from the copies that kernels are known to make."""
-    kind, made_bytes = _ops.kind_of(op), sum(each.size for each in made)
-    if not _ops.is_aten(op) or _ops.rule_of(op).has_erratic_workspace:
-        return made_bytes + sum(each.nbytes for each in inputs)
-    if not inputs or kind in _ops.FILLERS or kind in ("clone", "_to_copy", "copy_", "cat"):
-        return 0
-    if torch.Tag.pointwise in op.tags:  # only a CPU's kernels cast their operands beforehand
-        wide = [each for each in inputs if each.dim() and each.is_floating_point()]
-        size = max((each.itemsize for each in wide), default=0)
-        return 0 if is_gpu else sum(e.numel() * size for e in wide if e.itemsize < size)
-    blocks = 0 if is_gpu else _THREAD_BYTES * torch.get_num_threads()
-    if kind in _PRODUCTS:
-        copies = sum(each.nbytes for each in inputs[-2:] if not _has_blas_layout(each))
-        if is_gpu or inputs[-1].itemsize > 2:
-            return copies
-        is_native = torch.cpu.get_capabilities().get("avx512_bf16")
-        return copies + blocks + (0 if is_native else 2 * made_bytes)
-    if "scaled_dot_product" in kind:  # backward sums the queries' gradient in float32
-        return blocks + (4 * inputs[0].numel() if "backward" in kind else 0)
-    if kind.endswith("_backward") and kind.split("_")[0] in ("slice", "select", "embedding"):
-        return 0
-    is_reduction = made_bytes < inputs[0].nbytes and torch.Tag.reduction in op.tags
-    return 0 if is_reduction else sum(each.nbytes for each in inputs if not each.is_contiguous())
+    kind, tags = (_ops.kind_of(op), op.tags) if _ops.is_aten(op) else ("", ())
+    call = _core.AtenCall(
+        kind=kind,
+        is_pointwise=torch.Tag.pointwise in tags,
+        is_reduction=torch.Tag.reduction in tags,
+        inputs=[
+            _core.Operand(
+                x.stride(), x.numel(), x.itemsize, x.is_floating_point(), x.is_contiguous()
+            )
+            for x in inputs
+        ],
+        made_bytes=made_bytes,
+    )
+    has_bfloat16 = bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+    return _core.assumed_workspace(call, cpu_threads, has_bfloat16)
 
 
 def _records(layouts: Sequence[Layout]) -> list[_core.ValueRecord]:
@@ -170,7 +156,8 @@ def behaviour_of(op: Any, args: Any, kwargs: Any, is_gpu: bool) -> Behaviour:
             f"Remate cannot tell the sizes of {op}'s results without running it: "
             + reason.partition("\n")[0]
         )
+    cpu_threads = 0 if is_gpu else torch.get_num_threads()
     if workspace is None:
-        workspace = _assumed_workspace(op, inputs, made, is_gpu)
-    seconds = _core.estimate_seconds(kind, *records, 0 if is_gpu else torch.get_num_threads())
+        workspace = _assumed_workspace(op, inputs, sum(each.size for each in made), cpu_threads)
+    seconds = _core.estimate_seconds(kind, *records, cpu_threads)
     return replace(found, workspace=workspace, seconds=seconds)
