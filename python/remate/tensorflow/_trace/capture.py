@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import tensorflow as tf
@@ -14,7 +15,6 @@ from remate.tensorflow._trace.function import Function, FunctionWriter, LoneOps,
 from remate.tensorflow._trace.layers import label_layers
 from remate.tensorflow._trace.nodes import Constants, FlatStep, Node, Value
 from remate.tensorflow._trace.onednn import fuse_biases, link_pools
-from remate.tensorflow._trace.prelude import peak_in_order
 from remate.tensorflow._trace.program import CapturedStep, _phases
 from remate.tensorflow._trace.segments import cut_loops
 from remate.tensorflow._trace.sizes import Sizer
@@ -49,9 +49,19 @@ def _name_variables(step: FlatStep, variables: Iterable[Any]) -> None:
 
 def _keep_room_for_prelude(step: FlatStep) -> None:
     """Adds an op that stands for the early run, whose order a plan cannot improve."""
-    if peak := peak_in_order([node for node in step.nodes if node.is_early]):
-        definition = make_definition("NoOp", "remate_prelude")
-        step.nodes.insert(0, Node(definition, [], [], ordered=True, probe=Probe(workspace=peak)))
+    early = [
+        replace(node, after=[], ordered=not node.is_view, probe=replace(node.probe, reusable=()))
+        for node in step.nodes
+        if node.is_early
+    ]
+    if not early:
+        return
+    made = {value for node in early for value in node.outputs}
+    given = dict.fromkeys(value for node in early for value in node.inputs if value not in made)
+    graph = CapturedStep(FlatStep([], [*given], early, []), "prelude").graph
+    room = Probe(workspace=graph.plain_peak_bytes - graph.resident_bytes)
+    definition = make_definition("NoOp", "remate_prelude")
+    step.nodes.insert(0, Node(definition, [], [], ordered=True, probe=room))
 
 
 class _Arguments(dict[Value, str]):

@@ -14,7 +14,7 @@ from remate.tensorflow._compat import private
 from remate.tensorflow._trace.bounds import Extent
 from remate.tensorflow._trace.free_ops import FreeOps, has_body
 from remate.tensorflow._trace.function import copy_op
-from remate.tensorflow._trace.nodes import Constants, Node, Value
+from remate.tensorflow._trace.nodes import Constants, Value
 from remate.tensorflow._trace.rows import leading_sizes, row_inputs
 
 
@@ -124,16 +124,3 @@ class Prelude:
 
 def _only_gives_rows(tensor: Any) -> bool:
     return all(any(tensor is each for each in row_inputs(op)) for op in tensor.consumers())
-
-
-def peak_in_order(nodes: Sequence[Node]) -> int:
-    """Returns the most that the ops hold if they run once each, and nothing else reads them."""
-    last_use = {value.storage: node for node in nodes for value in (*node.outputs, *node.inputs)}
-    live: set[Value] = set()
-    peak = 0
-    for node in nodes:
-        live.update(value for value in node.outputs if not value.view_of)
-        inside = max((peak_in_order(body.nodes) for body in node.bodies), default=0)
-        peak = max(peak, sum(value.bytes for value in live) + node.probe.workspace + inside)
-        live = {value for value in live if last_use[value] is not node}
-    return peak
