@@ -30,6 +30,21 @@ def test_one_plan_serves_many_lengths():
     assert count(train_alike(attention, "12MiB", batches)) <= 4
 
 
+def test_one_plan_serves_reshapes_that_infer_the_length():
+    def in_heads(given):
+        heads = tf.reshape(given[0], (tf.shape(given[1])[0], -1, 4, 16))
+        return tf.reduce_mean(tf.sin(heads), (1, 2)) * tf.reduce_mean(given[1], 1)
+
+    def make():
+        source, target = keras.Input((None, 8)), keras.Input((None, 16))
+        x = layers.Lambda(in_heads, output_shape=(16,))([tower(source), target])
+        return keras.Model([source, target], layers.Dense(CLASSES)(x))
+
+    sizes = [(16, 128, 9), (15, 96, 7), (16, 128, 8), (9, 101, 1), (1, 1, 1), (16, 77, 8)]
+    batches = [([floats(n, s, 8), floats(n, t, 16)], integers(n)) for n, s, t in sizes]
+    assert count(train_alike(make, "3MiB", batches)) == 3
+
+
 def test_a_recurrence_over_many_lengths():
     def make():
         steps = keras.Input((None, 8))

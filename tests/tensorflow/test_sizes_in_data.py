@@ -79,14 +79,13 @@ def test_a_size_that_grows_as_a_selection_by_the_weights_shrinks_is_refused():
         remate.tensorflow.capture(model, CROSS_ENTROPY, *FEW_OF_ONE_KIND)
 
 
-@pytest.mark.parametrize(
-    "pad",
-    [
-        lambda x, rows: tf.pad(x, [(0, rows), (0, 0)]),
-        lambda x, rows: tf.concat([x, tf.zeros((rows, 32))], 0),
-    ],
-    ids=["pad", "concat"],
-)
+PADS = {
+    "pad": lambda x, rows: tf.pad(x, [(0, rows), (0, 0)]),
+    "concat": lambda x, rows: tf.concat([x, tf.zeros((rows, 32))], 0),
+}
+
+
+@pytest.mark.parametrize("pad", PADS.values(), ids=PADS)
 def test_a_selection_by_the_weights_may_be_padded_or_sliced(pad):
     def refill(x):
         some = tf.slice(tf.boolean_mask(x, x[:, 0] > 0), (0, 0), (-1, 32))
@@ -101,10 +100,25 @@ def test_a_selection_by_the_weights_may_be_padded_or_sliced(pad):
     train_alike(make, "min", [(floats(rows, 8), integers(rows)) for rows in (ROWS, ROWS - 1)])
 
 
-@pytest.mark.parametrize("size_of_group", [lambda k: tf.shape(k)[0], lambda k: k[0]])
+@pytest.mark.parametrize("pad", PADS.values(), ids=PADS)
+def test_padding_by_what_another_selection_lacks_is_refused(pad):
+    def refill(x):
+        some, others = (tf.boolean_mask(x[:, :32], x[:, at] > 0) for at in (0, 1))
+        return x + tf.reduce_mean(tf.sin(pad(some, tf.shape(x)[0] - tf.shape(others)[0])))
+
+    rows = keras.Input((8,))
+    x = layers.Lambda(refill, output_shape=(64,))(tower(rows))
+    model = keras.Model(rows, layers.Dense(CLASSES)(x))
+    with pytest.raises(remate.UnsupportedError, match="its size grows"):
+        remate.tensorflow.capture(model, CROSS_ENTROPY, floats(ROWS, 8), integers(ROWS))
+
+
+@pytest.mark.parametrize("size_of_group", [lambda k: tf.shape(k)[1], lambda k: k[0, 0]])
 def test_groups_that_multiply_as_they_shrink(size_of_group):
     def pooled(given):
-        groups = tf.reshape(given[0], (-1, size_of_group(given[1][0]), 8))
+        # The rows' elements depend on the sizes, but their number does not.
+        rows = given[0] * tf.reduce_mean(tf.cast(given[1], tf.float32), 1)[:, None, None]
+        groups = tf.reshape(rows, (-1, size_of_group(given[1]), 8))
         return tf.reduce_mean(groups, 1)[None]
 
     def make():
@@ -113,9 +127,10 @@ def test_groups_that_multiply_as_they_shrink(size_of_group):
         return keras.Model([rows, sizes], layers.Dense(CLASSES)(keras.ops.mean(tower(x, 16), 1)))
 
     batches = [
-        ([floats(1, 1440, 8), np.full((1, k), k, "int32")], integers(1)) for k in (8, 12, 16, 1)
+        ([floats(rows, 1440, 8), np.full((rows, k), k, "int32")], integers(1))
+        for rows, k in ((2, 8), (1, 12), (2, 16), (2, 1))
     ]
-    train_alike(make, "3500KiB", batches)
+    train_alike(make, "6MiB", batches)
 
 
 def words(rows):

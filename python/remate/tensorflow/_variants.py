@@ -47,6 +47,12 @@ class Variant:
     probed_bytes: tuple[int, int]
 
 
+@dataclass(frozen=True)
+class _Family:
+    variant: Variant
+    inferred: _core.InferredSizes
+
+
 class Variants:
     def __init__(
         self, trace: Trace, subject: Subject, choose_plan: ChoosePlan, capturer: Capturer
@@ -54,7 +60,7 @@ class Variants:
         self.trace = trace
         self._subject, self._choose_plan, self._capturer = subject, choose_plan, capturer
         self._own: dict[Extent, Variant] = {}
-        self._families: list[Variant] = []
+        self._families: list[_Family] = []
         self._latest: Variant | None = None  # the most recently made
         self._history = _core.ShapeHistory()
         self._uses: collections.Counter[Extent] = collections.Counter()
@@ -74,14 +80,26 @@ class Variants:
             return own
         self._history.add(extent)
         for family in self._families:
-            if reserve <= family.largest_reserve and _core.covers(family.extent, extent):
-                if self._deserves_own_plan(family, extent):
+            shared = family.variant
+            is_covered = reserve <= shared.largest_reserve and _core.covers(shared.extent, extent)
+            if is_covered and self._infers_no_more(family.inferred, extent):
+                if self._deserves_own_plan(shared, extent):
                     with contextlib.suppress(BudgetError):
                         return self._make_own(call, template(), reserve)
-                return family
+                return shared
         if may_share and own is None and (made := self._make_family(call, extent, reserve)):
             return made
         return self._make_own(call, template(), reserve)
+
+    def _infers_no_more(self, inferred: _core.InferredSizes, extent: Extent) -> bool:
+        """Checks the sizes that a batch's reshapes infer. Once one has fallen, sharing ends."""
+        if self._can_share and not inferred.are_known_to_fit(extent):
+            try:
+                with private.eager_mode():
+                    self._can_share = inferred.add(extent, self.trace.inferred_sizes(extent))
+            except (UnsupportedError, tf.errors.OpError):
+                return False  # the batch's own plan names the cause
+        return self._can_share
 
     def _deserves_own_plan(self, family: Variant, extent: Extent) -> bool:
         if self.trace.prelude or family.plan.overhead == 0 or len(self._own) >= _MOST_OWN_PLANS:
@@ -129,6 +147,9 @@ class Variants:
                 step = self._flatten_bound(bound, is_seen=bound == extent)
                 if step is None or (bound != extent and not _can_probe(step, latest)):
                     continue
+                inferred = _core.InferredSizes(bound, bounds.inferred_sizes(step))
+                if not self._infers_no_more(inferred, extent):
+                    continue
                 captured = self._capture(step, [], room, is_again=False)
                 plans = [planner.within(each, latest.plan.budget_bytes) for each in captured.graphs]
                 if not all(plans):
@@ -137,8 +158,8 @@ class Variants:
                 found = [plan for plan in plans if plan]
                 if bound in (largest, extent) or found[0].overhead <= _MOST_OVERHEAD_OF_GROWTH:
                     family = self._write(bound, captured, list(map(planner.show, found)), room)
-                    self._families.append(family)
-                    self._families.sort(key=lambda each: each.plan.overhead)
+                    self._families.append(_Family(family, inferred))
+                    self._families.sort(key=lambda each: each.variant.plan.overhead)
                     return family
         return None
 

@@ -16,6 +16,9 @@ Extent = tuple[tuple[int, ...], ...]
 _Varies = Callable[[Value], bool]
 """Says whether a value's real size or elements may be smaller than those on record."""
 
+_Taken = set[tuple[int, frozenset[Value]]]
+"""The numbers that a difference took away, each with the selections that it comes from."""
+
 _FILLERS = {"BroadcastTo", "Fill", "Range", "Tile"}  # an input's elements set their size
 # The elements of these ops' results rise with their inputs', except at the listed positions.
 _RISING: dict[str, tuple[int, ...]] = {
@@ -50,6 +53,11 @@ def _only_indexes(node: Node) -> bool:
     return unused == 2**starts - 1 and node.inputs[3].exact
 
 
+def _infers_a_size(node: Node) -> bool:
+    """In `reshape(x, [-1, k])` the first size falls as k rises, unless x rises with k."""
+    return node.kind == "Reshape" and _has_negative(node.inputs[1])
+
+
 def _falling_inputs(node: Node) -> list[Value]:
     """The inputs whose growth may shrink the op's result, in its size or in its known elements."""
     is_arithmetic = not node.bodies and any(value.content is not None for value in node.outputs)
@@ -67,36 +75,46 @@ def _falling_inputs(node: Node) -> list[Value]:
 class _Walk:
     """Follows the numbers that are not upper bounds through one step or body."""
 
-    def __init__(self, varies: _Varies, *, trusts_padding: bool) -> None:
-        self._varies, self._trusts_padding = varies, trusts_padding
+    def __init__(self, varies: _Varies, *, is_one_batch: bool) -> None:
+        """In one batch only selections vary, and a size is known by those that it comes from."""
+        self._varies, self._is_one_batch = varies, is_one_batch
         self._unsure: set[Value] = set()  # their `content` may not bound their real elements
-        self._subtracted: dict[Value, set[int]] = {}  # for a difference, what was taken away
-        self._origins: dict[Value, set[int]] = {}  # the varying sizes that a value comes from
+        self._subtracted: dict[Value, _Taken] = {}
+        self._origins: dict[Value, frozenset[Value]] = {}
 
     def _is_bound(self, value: Value) -> bool:
         return value.content is not None and self._varies(value)
 
-    def _origin(self, value: Value) -> set[int]:
-        if not self._varies(value):
-            return set()
-        return self._origins.get(value) or _numbers(value) or set(value.shape)
+    def _origin(self, value: Value) -> frozenset[Value]:
+        if not (self._is_one_batch and self._varies(value)):
+            return frozenset()
+        return self._origins.get(value) or frozenset([value])
+
+    def _note_origins(self, node: Node) -> None:
+        origins = frozenset[Value]().union(*map(self._origin, node.inputs))
+        for value in node.outputs:
+            self._origins[value] = origins | {value} if node.makes_bound else origins
 
     def _infers_a_falling_size(self, node: Node) -> bool:
-        """In `reshape(x, [-1, k])` the first size falls as k rises, unless x rises with k."""
-        if node.kind != "Reshape" or not _has_negative(node.inputs[1]):
+        if not _infers_a_size(node):
             return False
         return not self._origin(node.inputs[1]) <= self._origin(node.inputs[0])
 
+    def _is_length_of(self, value: Value, taken: _Taken) -> bool:
+        """Two selections can have one bound, so an equal number is not enough."""
+        own = self._origin(value)
+        lengths = [(number, origin) for number, origin in taken if number]
+        return bool(own) and all(n in value.shape and origin <= own for n, origin in lengths)
+
     def _pads_to_a_total(self, node: Node) -> bool:
         """Padding x by `total - len(x)` gives `total`, whatever the length."""
-        if not (self._trusts_padding and node.kind in ("Pad", "PadV2")):
+        if node.kind not in ("Pad", "PadV2") or node.inputs[1] not in self._subtracted:
             return False
-        padded, taken = node.inputs[0], self._subtracted.get(node.inputs[1])
-        return taken is not None and self._varies(padded) and taken <= {0, *padded.shape}
+        return self._is_length_of(node.inputs[0], self._subtracted[node.inputs[1]])
 
     def _fills_to_a_total(self, node: Node, step: FlatStep) -> bool:
         """Joining x and a filler of `total - len(x)` is padding too. Either may take the total."""
-        is_filler = self._trusts_padding and node.kind == "Fill"
+        is_filler = self._is_one_batch and node.kind == "Fill"
         if not is_filler or (taken := self._subtracted.get(node.inputs[0])) is None:
             return False
         (filler,) = node.outputs
@@ -104,21 +122,20 @@ class _Walk:
         joins = [each for each in readers if each.kind not in SHAPE_READERS]
         if len(joins) != 1 or joins[0].kind != "ConcatV2":
             return False
-        others = [each for each in joins[0].inputs if each is not filler and self._varies(each)]
+        others = [each for each in joins[0].inputs if each is not filler]
         filler.spare_bytes = joins[0].outputs[0].bytes
-        return any(taken <= {0, *each.shape} for each in others)
+        return any(self._is_length_of(each, taken) for each in others)
 
     def _note_difference(self, node: Node, falling: list[Value], doubted: list[Value]) -> None:
         is_unscaled = node.kind in _UNSCALED and all(each in self._subtracted for each in doubted)
         if is_unscaled and not any(each in self._unsure for each in falling):
-            taken = [*map(_numbers, falling), *(self._subtracted[each] for each in doubted)]
-            self._subtracted[node.outputs[0]] = set().union(*taken)
+            taken = {(number, self._origin(each)) for each in falling for number in _numbers(each)}
+            self._subtracted[node.outputs[0]] = taken.union(*(self._subtracted[e] for e in doubted))
 
     def _passes(self, node: Node) -> bool:
         if node.is_observed:
             return True
-        origins = set().union(*map(self._origin, node.inputs))
-        self._origins.update(dict.fromkeys(node.outputs, origins))
+        self._note_origins(node)
         if node.kind in SHAPE_READERS or self._pads_to_a_total(node):
             return True
         falling = list(filter(self._is_bound, _falling_inputs(node)))
@@ -149,11 +166,17 @@ class _Walk:
 
 
 def sizes_only_rise(step: FlatStep) -> bool:
-    """Whether the step's sizes bound those of every smaller batch, so one plan can serve all."""
+    """Whether the step's sizes bound every smaller batch's, if its `inferred_sizes` do."""
     for node in step.all_nodes():
         if node.is_compiled and not all(value.exact for value in node.inputs):
             return False
-    return _Walk(lambda value: not value.exact, trusts_padding=False).first_unbounded(step) is None
+    return _Walk(lambda value: not value.exact, is_one_batch=False).first_unbounded(step) is None
+
+
+def inferred_sizes(step: FlatStep) -> list[int]:
+    """Returns the size that each reshape infers beside sizes that vary."""
+    reshapes = [n for n in step.all_nodes() if _infers_a_size(n) and not n.inputs[1].exact]
+    return [node.outputs[0].shape[node.inputs[1].content.numpy().argmin()] for node in reshapes]
 
 
 def _mark_loose(nodes: Sequence[Node], loose: set[Value]) -> None:
@@ -173,7 +196,7 @@ def refuse_if_unbounded(step: FlatStep) -> None:
     """Checks the step of one batch, whose own sizes are known."""
     loose: set[Value] = set()
     _mark_loose(step.nodes, loose)
-    walk = _Walk(loose.__contains__, trusts_padding=True)
+    walk = _Walk(loose.__contains__, is_one_batch=True)
     if loose and (node := walk.first_unbounded(step)):
         raise unsupported(
             node,

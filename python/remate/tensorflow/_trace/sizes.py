@@ -80,6 +80,10 @@ class Sizer:
         self._lone_ops = lone_ops
         self._evaluated: dict[tuple[Any, ...], list[Any]] = {}
 
+    def apart(self) -> "Sizer":
+        """Returns a sizer for a step that will not run, whose constants are freed with it."""
+        return Sizer(Constants(), self._lone_ops)
+
     def outputs(self, node: Node, traced: list[Any], leading: tuple[int, ...] = ()) -> list[Value]:
         """Values for the node's traced outputs. Constant ones come back resident.
 

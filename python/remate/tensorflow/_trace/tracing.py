@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from remate._errors import UnsupportedError
 from remate.tensorflow._trace.arguments import Call, Template
-from remate.tensorflow._trace.bounds import Extent, refuse_if_unbounded
+from remate.tensorflow._trace.bounds import Extent, inferred_sizes, refuse_if_unbounded
 from remate.tensorflow._trace.flatten import flatten
 from remate.tensorflow._trace.nodes import FlatStep, Node, Value
 from remate.tensorflow._trace.prelude import Observed, Prelude
@@ -97,6 +97,12 @@ class Trace:
 
     def flatten(self, extent: Extent, exact: Template | None) -> FlatStep:
         """Sizes the trace for `extent`: a call's own if `exact` is given, and else a bound."""
+        return self._flatten(extent, exact, self._sizer)
+
+    def inferred_sizes(self, extent: Extent) -> list[int]:
+        return inferred_sizes(self._flatten(extent, None, self._sizer.apart()))
+
+    def _flatten(self, extent: Extent, exact: Template | None, sizer: Sizer) -> FlatStep:
         specs = self.template.tensor_specs
         batch = [
             Value(spec.dtype, shape, exact is not None or spec.shape.is_fully_defined())
@@ -104,10 +110,10 @@ class Trace:
         ]
         observed = Observed()
         if self.prelude is not None:
-            observed = self.prelude.describe(extent[len(specs) :], self._sizer.constants)
+            observed = self.prelude.describe(extent[len(specs) :], sizer.constants)
         closed = functools.cache(lambda: self._closed_sizes(exact, batch))
         step = flatten(
-            self.concrete, self._sizer, batch, observed, lambda node: closed().get(_place(node))
+            self.concrete, sizer, batch, observed, lambda node: closed().get(_place(node))
         )
         if exact is not None:
             refuse_if_unbounded(step)
