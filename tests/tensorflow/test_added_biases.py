@@ -39,6 +39,15 @@ def test_a_step_has_the_bits_of_the_plain_one():
     Trainee(network(), X, Y, "sgd").check("80%")
 
 
+def test_bfloat16_is_fused_only_on_a_cpu_that_has_it():
+    images = keras.Input(X.shape[1:])
+    x = images
+    for _ in range(8):
+        x = layers.Conv2D(16, 1, activation="tanh", dtype="mixed_bfloat16")(x)
+    model = keras.Model(images, layers.Dense(CLASSES)(layers.GlobalAveragePooling2D()(x)))
+    Trainee(model, X, Y, "sgd").check("min")
+
+
 @pytest.mark.parametrize("steps_per_execution", [1, 2])
 def test_fit_has_them_where_keras_leaves_the_batch_size_open(steps_per_execution):
     plain, limited = twins(lambda: network(["dense conv", "bare dense"] * 2))

@@ -29,7 +29,7 @@ with interfaces_of_this_release():
         resource_variable_ops,
         script_ops,
     )
-    from tensorflow.python.util import _pywrap_util_port
+    from tensorflow.python.util import _pywrap_util_port, _pywrap_utils
 
 FunctionDef = function_pb2.FunctionDef
 EpochIterator = trainer.TFEpochIterator
@@ -270,6 +270,11 @@ def is_deterministic() -> bool:
 
 def uses_onednn() -> bool:
     return bool(_pywrap_util_port.IsMklEnabled())
+
+
+def onednn_takes(dtype: Any) -> bool:
+    """Whether this CPU has the instructions that oneDNN needs for the type."""
+    return bool(_pywrap_utils.IsDataTypeSupportedByOneDNNOnThisCPU(dtype))
 
 
 def gpu_memory_limit() -> int:

@@ -23,7 +23,7 @@ _POOL_GRADIENTS = ("MaxPoolGrad", "MaxPool3DGrad")
 def _can_fuse(convolution: Node, bias: Node) -> bool:
     formats = {node.definition.attr["data_format"].s for node in (convolution, bias)}
     is_float = bias.outputs[0].dtype in (tf.float32, tf.bfloat16)
-    return is_float and len(formats) == 1
+    return is_float and len(formats) == 1 and private.onednn_takes(bias.outputs[0].dtype)
 
 
 def _become(node: Node, kind: str, convolution: Node, inputs: list[Value]) -> None:
@@ -37,6 +37,12 @@ def _become(node: Node, kind: str, convolution: Node, inputs: list[Value]) -> No
 
 def _is_active() -> bool:
     return not devices.on_gpu() and private.uses_onednn()
+
+
+def runs(convolution: Node) -> bool:
+    """Whether oneDNN's kernel takes the place of TensorFlow's for a convolution's gradient."""
+    is_explicit = convolution.definition.attr["padding"].s == b"EXPLICIT"
+    return _is_active() and not is_explicit and private.onednn_takes(convolution.outputs[0].dtype)
 
 
 def pool_choices(pool: Node) -> Value | None:
