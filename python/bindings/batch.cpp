@@ -14,6 +14,8 @@ using namespace nb::literals;
 
 void bind_batch(nb::module_& module) {
   module.def("covers", &covers, "bound"_a, "shapes"_a);
+  module.def("largest_unfolding", &largest_unfolding, "positions"_a, "patch"_a, "channels"_a,
+             "item_bytes"_a);
   nb::class_<ShapeHistory>(module, "ShapeHistory")
       .def(nb::init<>())
       .def("add", &ShapeHistory::add, "shapes"_a)

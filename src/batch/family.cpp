@@ -38,4 +38,18 @@ BatchShapes ShapeHistory::bound(double growth) const {
   return result;
 }
 
+std::int64_t largest_unfolding(std::int64_t positions, std::int64_t patch, std::int64_t channels,
+                               std::int64_t item_bytes) {
+  constexpr double cache_bytes = 30 << 20;
+  const std::int64_t unfolded = positions * patch;
+  if (unfolded == 0) return 0;
+  // The buffer's share of the three matrices only falls as the image shrinks.
+  const double share = static_cast<double>(unfolded) /
+                       static_cast<double>(unfolded + (positions + patch) * channels);
+  const auto filling = static_cast<std::int64_t>(std::ceil(share * cache_bytes));
+  // The number of images is rounded up, so one more may come on top.
+  const std::int64_t one_image = unfolded * item_bytes;
+  return std::max(one_image, filling + std::min(one_image, filling));
+}
+
 }  // namespace remate

@@ -28,4 +28,10 @@ class ShapeHistory {
   BatchShapes largest_;
 };
 
+// The largest im2col buffer of a convolution with up to `positions` outputs an image, each made
+// from `patch` inputs, if the kernel takes as many images as fill 30 MiB. TensorFlow's gradients
+// do.
+std::int64_t largest_unfolding(std::int64_t positions, std::int64_t patch, std::int64_t channels,
+                               std::int64_t item_bytes);
+
 }  // namespace remate

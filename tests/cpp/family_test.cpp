@@ -3,6 +3,8 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
+
 #include "batch/inferred.hpp"
 
 namespace remate {
@@ -32,6 +34,18 @@ TEST(Family, OtherRanksStartTheHistoryAgain) {
   history.add({{8, 100}});
   history.add({{4}});
   EXPECT_EQ(history.bound(2), (BatchShapes{{4}}));
+}
+
+TEST(Family, NoSmallerImageIsUnfoldedIntoALargerBuffer) {
+  constexpr std::int64_t patch = 288, channels = 32, cache = (30 << 20) / 4;
+  std::int64_t worst = 0;
+  for (std::int64_t positions = 1; positions < 80'000; ++positions) {
+    const std::int64_t work = positions * (patch + channels) + patch * channels;
+    worst = std::max(worst, (cache + work - 1) / work * positions * patch * 4);
+    const std::int64_t bound = largest_unfolding(positions, patch, channels, 4);
+    ASSERT_GE(bound, worst) << positions;
+    ASSERT_LE(bound, worst * 3 / 2) << positions;
+  }
 }
 
 TEST(Family, TwoBatchesSettleASizeThatIsInferredFromTwoOthers) {

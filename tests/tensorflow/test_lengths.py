@@ -45,6 +45,45 @@ def test_one_plan_serves_reshapes_that_infer_the_length():
     assert count(train_alike(make, "3MiB", batches)) == 3
 
 
+def test_one_plan_serves_dilation_and_repeats():
+    def make():
+        steps = keras.Input((None, 8))
+        x = layers.DepthwiseConv1D(3, dilation_rate=4, padding="same")(tower(steps))
+        x = layers.UpSampling1D()(x)
+        return keras.Model(steps, layers.Dense(CLASSES)(ops.mean(tower(x), 1)))
+
+    batches = [(floats(16, each, 8), integers(16)) for each in (128, 121, 120, 119, 5, 118)]
+    assert count(train_alike(make, "8MiB", batches)) == 3
+
+
+def test_a_smaller_image_whose_gradient_has_a_larger_workspace():
+    """The filter's gradient unfolds one image at a side of 112 and two at 110, without oneDNN."""
+
+    def make():
+        x = images = keras.Input((None, None, 3))
+        for _ in range(8):
+            x = ops.sin(layers.Dense(32, dtype="float64")(x))
+        x = layers.Conv2D(32, 3, padding="same", dtype="float64")(x)
+        return keras.Model(images, layers.Dense(CLASSES)(ops.mean(x, (1, 2))))
+
+    batches = [(floats(1, side, side, 3), integers(1)) for side in (114, 113, 112, 110)]
+    train_alike(make, "70MiB", batches)
+
+
+def test_lengths_that_broadcast_are_not_bounded_apart():
+    """A bound of 2 for one and 3 for the other would be sized wrongly, and its probes fail."""
+
+    def make():
+        given = [keras.Input((None, 8)) for _ in range(2)]
+        one, other = map(tower, given)
+        x = ops.sigmoid(layers.Dense(64)(other)) * ops.tanh(one + other)
+        return keras.Model(given, layers.Dense(CLASSES)(ops.mean(x, 1)))
+
+    lengths = [(8, 8), (2, 2), (2, 1)]
+    batches = [([floats(512, size, 8) for size in each], integers(512)) for each in lengths]
+    train_alike(make, "9MiB", batches)
+
+
 def test_a_recurrence_over_many_lengths():
     def make():
         steps = keras.Input((None, 8))

@@ -14,6 +14,7 @@ from remate._batches import batch_size_of
 from remate._errors import BudgetError, UnsupportedError
 from remate._planner import Planner
 from remate.tensorflow._compat import private
+from remate.tensorflow._measure import workspaces
 from remate.tensorflow._measure.probe import probed_bytes
 from remate.tensorflow._memory import devices
 from remate.tensorflow._subject import ChoosePlan, Subject
@@ -176,7 +177,10 @@ class Variants:
         except (UnsupportedError, tf.errors.OpError):
             self._can_share = not is_seen
             return None
-        self._can_share = bounds.sizes_only_rise(step)
+        if not is_seen and bounds.contradict(step):
+            return None
+        self._can_share = bounds.sizes_only_rise(step) and workspaces.have_bounds(step)
+        workspaces.widen(step)
         return step if self._can_share else None
 
     def _capture(
@@ -222,5 +226,6 @@ def _batch_bytes(call: Call, extent: Extent) -> int:
 def _can_probe(step: FlatStep, latest: Variant) -> bool:
     """Whether the step's largest probe fits the budget, if workspace grows with the tensors."""
     tensors, with_workspace = latest.probed_bytes
-    growth = max(1, probed_bytes(step.needed_nodes())[0] / max(1, tensors))
-    return latest.graph.resident_bytes + growth * with_workspace <= latest.plan.budget_bytes
+    own_tensors, known = probed_bytes(step.needed_nodes())
+    grown = with_workspace * max(1, own_tensors / max(1, tensors))
+    return latest.graph.resident_bytes + max(grown, known) <= latest.plan.budget_bytes

@@ -217,7 +217,7 @@ def _touched_bytes(node: Node) -> int:
 def probed_bytes(nodes: list[Node]) -> tuple[int, int]:
     """Returns the most that probing any of the nodes allocates, without and with workspace."""
     sizes = {node: _fresh_bytes(node) for node in nodes if _can_run_alone(node)}
-    whole = (size + node.probe.workspace for node, size in sizes.items())
+    whole = (size + max(n.probe.workspace, n.least_workspace) for n, size in sizes.items())
     return max(sizes.values(), default=0), max(whole, default=0)
 
 

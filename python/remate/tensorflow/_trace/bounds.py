@@ -29,9 +29,12 @@ _RISING: dict[str, tuple[int, ...]] = {
     **dict.fromkeys(["Sub", "FloorDiv", "RealDiv", "Div", "GatherV2", "Slice"], (1,)),
     # A size of 1 adds an axis to this op's result, but that changes no other tensor's size.
     "BroadcastGradientArgs": (),
+    "Transpose": (1,),
     "Range": (0, 2),
     "StridedSlice": (1, 3),
 }
+# A dilated convolution pads to a multiple under this name, and the padded size only rises.
+_ROUNDING_UP = "/required_space_to_batch_paddings"
 # These ops carry a difference into a `Pad` or a `Fill` without scaling it.
 _UNSCALED = {"AddV2", "Sub", "Maximum", "Cast", "Identity", "Pack", "ConcatV2", "Reshape"}
 
@@ -133,7 +136,7 @@ class _Walk:
             self._subtracted[node.outputs[0]] = taken.union(*(self._subtracted[e] for e in doubted))
 
     def _passes(self, node: Node) -> bool:
-        if node.is_observed:
+        if node.is_observed or _ROUNDING_UP in f"/{node.name}":
             return True
         self._note_origins(node)
         if node.kind in SHAPE_READERS or self._pads_to_a_total(node):
@@ -154,7 +157,8 @@ class _Walk:
         return not (is_doubtful and (may_set_a_size or node.bodies))
 
     def first_unbounded(self, step: FlatStep) -> Node | None:
-        for node in step.nodes:
+        needed = set(step.needed_nodes())
+        for node in filter(needed.__contains__, step.nodes):
             if not (self._fills_to_a_total(node, step) or self._passes(node)):
                 return node
             for body in node.bodies:
@@ -173,9 +177,16 @@ def sizes_only_rise(step: FlatStep) -> bool:
     return _Walk(lambda value: not value.exact, is_one_batch=False).first_unbounded(step) is None
 
 
+def contradict(step: FlatStep) -> bool:
+    """Whether a bound's sizes did not fit together, though no size in the step depends on data."""
+    nodes = step.all_nodes()
+    has_loose_sizes = any(node.makes_bound or node.bodies for node in nodes)
+    return not has_loose_sizes and any(node.raises_bounds for node in nodes)
+
+
 def inferred_sizes(step: FlatStep) -> list[int]:
     """Returns the size that each reshape infers beside sizes that vary."""
-    reshapes = [n for n in step.all_nodes() if _infers_a_size(n) and not n.inputs[1].exact]
+    reshapes = [n for n in step.needed_nodes() if _infers_a_size(n) and not n.inputs[1].exact]
     return [node.outputs[0].shape[node.inputs[1].content.numpy().argmin()] for node in reshapes]
 
 

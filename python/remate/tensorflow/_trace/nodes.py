@@ -122,6 +122,10 @@ class Node:
     """Whether the op's result may be smaller than on record, even if its inputs are not."""
     is_early: bool = False
     """Whether a `Prelude` also runs the op, ahead of the step."""
+    raises_bounds: bool = False
+    """Whether its inputs' bounds did not match until they were raised."""
+    least_workspace: int = 0
+    """What a smaller batch may take, if that can be more than the probe finds."""
     probe: Probe = field(default_factory=Probe)
 
     @property

@@ -111,7 +111,7 @@ class Records:
             after=[self._numbers[earlier] for earlier in node.after],
             effect=_core.Effect.ORDERED if node.ordered else _core.Effect.NONE,
             seconds=measured.seconds,
-            workspace=measured.workspace,
+            workspace=max(measured.workspace, node.least_workspace),
             reusable=[ids[node.inputs[position]] for position in node.probe.reusable],
             is_block=bool(node.bodies),
         )

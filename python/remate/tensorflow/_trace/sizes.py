@@ -109,6 +109,7 @@ class Sizer:
                 shapes = self._infer(node, dtypes)
             except UnsupportedError:
                 _match_bounds(node.inputs)
+                node.raises_bounds = True
                 shapes = self._infer(node, dtypes)
             shapes = list(map(_refined, shapes, declared))
         is_small = all((shape.num_elements() or 0) <= _LARGEST_FOLDED for shape in shapes)
