@@ -71,8 +71,8 @@ Bytes assumed_workspace(const AtenCall& call, int cpu_threads, bool has_bfloat16
     // Backward sums the queries' gradient in float32.
     return blocks + (is_backward ? kFloatBytes * inputs.front().elements : 0);
   }
-  const std::string family = kind.substr(0, kind.find('_'));
-  if (is_backward && is_one_of(family, {"slice", "select", "embedding"})) return 0;
+  const std::string first_word = kind.substr(0, kind.find('_'));
+  if (is_backward && is_one_of(first_word, {"slice", "select", "embedding"})) return 0;
   if (call.is_reduction && call.made_bytes < bytes_of(inputs.front())) return 0;
   return copies_of(inputs, [](const Operand& each) { return !each.is_contiguous; });
 }

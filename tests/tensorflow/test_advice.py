@@ -24,6 +24,26 @@ def counting(x, follows):
     return tf.ensure_shape(numbers, [3]) if follows else numbers
 
 
+def routing(x, follows):
+    gate = (x + TOTAL)[:, 0] > 0
+    if follows:
+        rows = tf.where(gate)
+        return tf.scatter_nd(rows, tf.sin(tf.gather_nd(x, rows)), x.shape)
+    return tf.dynamic_partition(x, tf.cast(gate, tf.int32), 2)[1]
+
+
+def splitting(x, follows):
+    n = tf.cast(TOTAL[0, 0] > 0, tf.int32) + 1
+    return x[:n] if follows else tf.split(x, tf.stack([n, -1]))[0]
+
+
+def tallying(x, follows):
+    kinds = tf.cast((x + TOTAL)[:, 0] > 0, tf.int32)
+    if follows:
+        return tf.math.unsorted_segment_sum(tf.ones_like(kinds), kinds, 2)
+    return tf.math.bincount(kinds)
+
+
 def roots(x, follows):
     with tf.GradientTape() as tape:
         tape.watch(x)
@@ -94,6 +114,9 @@ def updating(x, follows):
     [
         (compiled_inside, "remove jit_compile=True"),
         (counting, "with tf.ensure_shape"),
+        (routing, "with tf.where and tf.gather_nd"),
+        (splitting, "slice instead"),
+        (tallying, "with tf.math.unsorted_segment_sum"),
         (roots, "give maximum_iterations"),
         (growing, "give it a fixed shape"),
         (dynamic_array, "use dynamic_size=False"),

@@ -113,6 +113,29 @@ def test_padding_by_what_another_selection_lacks_is_refused(pad):
         remate.tensorflow.capture(model, CROSS_ENTROPY, floats(ROWS, 8), integers(ROWS))
 
 
+def best_boxes(x):
+    corners = tf.concat([x[:, :2], x[:, :2] + 0.01], 1)
+    kept = tf.gather(x, tf.image.non_max_suppression(corners, x[:, 2], 200))
+    return x + tf.reduce_mean(tf.sin(kept), 0)
+
+
+def two_experts(x):
+    chosen = [tf.where(x[:, 0] > 0), tf.where(x[:, 0] <= 0)]
+    parts = zip(chosen, (tf.sin, tf.cos), strict=True)
+    shape = tf.shape(x, tf.int64)
+    return sum(tf.scatter_nd(rows, f(tf.gather_nd(x, rows)), shape) for rows, f in parts)
+
+
+@pytest.mark.parametrize("select", [best_boxes, two_experts])
+def test_rows_that_the_weights_select_are_planned_at_their_most(select):
+    def make():
+        rows = keras.Input((8,))
+        x = layers.Lambda(select, output_shape=(64,))(tower(rows))
+        return keras.Model(rows, layers.Dense(CLASSES)(tower(x)))
+
+    train_alike(make, "min", [(floats(rows, 8), integers(rows)) for rows in (ROWS, ROWS - 1)])
+
+
 @pytest.mark.parametrize("size_of_group", [lambda k: tf.shape(k)[1], lambda k: k[0, 0]])
 def test_groups_that_multiply_as_they_shrink(size_of_group):
     def pooled(given):

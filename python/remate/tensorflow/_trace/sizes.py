@@ -22,7 +22,17 @@ SHAPE_READERS: dict[str, Callable[[tuple[int, ...]], Any]] = {
 # An unknown dimension of these ops' outputs is at most the first input's number of elements.
 _SELECTING = {"Where", "Unique", "UniqueWithCounts", "ListDiff"}
 _SLICING = {"Slice", "StridedSlice"}
-_FIX_SHAPE = "a fixed shape, with tf.ensure_shape"
+_SUPPRESSING = {"NonMaxSuppressionV3", "NonMaxSuppressionV4", "NonMaxSuppressionV5"}
+_FIX_SHAPE = "give it a fixed shape, with tf.ensure_shape"
+_SELECT_ROWS = "select rows with tf.where and tf.gather_nd, and put them back with tf.scatter_nd"
+# What to write in place of an op whose size really varies. The keys are parts of ops' names.
+_REPLACEMENTS = {
+    "Cudnn": "give it use_cudnn=False",
+    "DynamicPartition": _SELECT_ROWS,
+    "DynamicStitch": _SELECT_ROWS,
+    "SplitV": "slice instead, as in x[:n] and x[n:]",
+    "Bincount": "count with tf.math.unsorted_segment_sum, into a fixed number of segments",
+}
 
 
 def _stand_in(value: Value, content: Any) -> Any:
@@ -143,14 +153,19 @@ class Sizer:
         if node.kind in _SELECTING:
             most = math.prod(node.inputs[0].shape)
             return tuple(most if size is None else size for size in shape)
+        if node.kind in _SUPPRESSING:
+            boxes, most = node.inputs[0].shape[0], node.inputs[2].content
+            return (boxes if most is None else min(boxes, int(most)),)
         if node.kind in _SLICING and shape.rank is not None:
             return _bound_slice(node, shape)
         if (largest := ceilings.at_ceiling(node)) is not None:
             bound = self._ask(largest, dtypes)[0]
             if bound.is_fully_defined():
                 return tuple(bound)
-        advice = "use_cudnn=False" if "Cudnn" in node.kind else _FIX_SHAPE
-        raise unsupported(node, f"the size of its output depends on data; give it {advice}")
+        advice = next(
+            (text for part, text in _REPLACEMENTS.items() if part in node.kind), _FIX_SHAPE
+        )
+        raise unsupported(node, f"the size of its output depends on data; {advice}")
 
     def known(self, elements: Any, dtype: Any, exact: bool) -> Value:
         constant = self.constants.get(elements, dtype)
