@@ -161,7 +161,17 @@ def test_two_workers():
             worker.kill()
 
 
+def check_a_sparse_gradient_is_refused(strategy):
+    with strategy.scope():
+        model = keras.Sequential([keras.Input((), dtype="int32"), keras.layers.Embedding(9, 10)])
+        model.compile("sgd", CROSS_ENTROPY)
+    planned = remate.tensorflow.function(replica_step(model), BUDGET, verbose=0)
+    with pytest.raises(remate.UnsupportedError, match="another worker's sparse gradient"):
+        strategy.run(planned, (tf.constant(integers(8, below=9)), tf.constant(integers(8))))
+
+
 if __name__ == "__main__":
     workers = tf.distribute.MultiWorkerMirroredStrategy()
     for way in ("compile_step", "function"):
         check_way(workers, way)
+    check_a_sparse_gradient_is_refused(workers)
