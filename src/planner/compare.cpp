@@ -33,7 +33,7 @@ void enter(const Graph& graph, Bytes budget, const PlanOptions& options, Contend
     contender.status = "fits";
   } catch (const BudgetError& error) {
     contender.status = error.proven_impossible() ? "impossible" : "none found";
-    if (find_solver(options.solver).family != Solver::Family::rule) return;
+    if (find_solver(options.solver).method != Solver::Method::rule) return;
     contender.plan = planner.smallest();
     contender.status = "over budget";
   }

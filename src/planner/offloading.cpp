@@ -114,10 +114,10 @@ Plan OffloadPlanner::plan(Bytes budget, const std::vector<Steps>& seeds, bool is
   for (const Steps& steps : seeds) consider(steps);
   search(all_present_, budget);
   // Residents that stay or are in transit take room from the activations, so try a lower budget.
-  const Bytes floor = largest_op_memory(make_problem(residents_away_.graph));
+  const Bytes least = largest_op_memory(make_problem(residents_away_.graph));
   const Bytes top = residents_away_.planner.plain_peak_bytes();
-  if (budget > floor) search(residents_away_, std::min(budget, top) * 3 / 4 + floor / 4);
-  search(residents_away_, std::max(budget, floor) / 2 + top / 2);
+  if (budget > least) search(residents_away_, std::min(budget, top) * 3 / 4 + least / 4);
+  search(residents_away_, std::max(budget, least) / 2 + top / 2);
   search(all_away_, budget);
   if ((!best && !is_tentative) || smallest_) consider(smallest().steps);
   if (!best) throw refusal(false);

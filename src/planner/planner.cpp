@@ -35,7 +35,7 @@ Planner::Planner(const Graph& graph, const PlanOptions& options)
     : graph_(graph), solver_(find_solver(options.solver)), options_(options), workers_(options_) {
   check_options(options);
   validate(graph);
-  if (solver_.family == Solver::Family::program) {
+  if (solver_.method == Solver::Method::program) {
     check_program_size(graph, solver_.name);
     options_.time_limit = options.time_limit.value_or(default_program_seconds);
   }
@@ -68,7 +68,7 @@ Bytes Planner::resolve(const Budget& budget) {
 
 Plan Planner::plan(Bytes budget, std::vector<Steps> seeds, bool is_tentative) {
   // A rule's schedule is what was asked for, even where the plain step would fit.
-  if (budget >= plain_peak_bytes_ && solver_.family != Solver::Family::rule) {
+  if (budget >= plain_peak_bytes_ && solver_.method != Solver::Method::rule) {
     Solution plain{plain_steps(graph_)};
     if (solver_.name == "milp") plain.gap = 0;
     return finish(std::move(plain), budget, 0);
@@ -101,7 +101,7 @@ std::optional<Steps> Planner::attempt(Bytes budget, double most_overhead) {
 }
 
 Plan Planner::plan_without_budget() {
-  if (solver_.family != Solver::Family::rule) return plan(resolve({.kind = Budget::Kind::none}));
+  if (solver_.method != Solver::Method::rule) return plan(resolve({.kind = Budget::Kind::none}));
   Plan result = finish({solver_.own_schedule(task())}, 0, 0);
   result.budget_bytes = result.peak_bytes;
   if (!graph_.bandwidth) result.overhead_bound = bound_for(result.peak_bytes).overhead;

@@ -67,7 +67,7 @@ std::optional<Solution> solve_by_rule(const Request& request, Baseline baseline,
 
 template <Baseline Enter>
 constexpr Solver rule(std::string_view name) {
-  return {name, Solver::Family::rule,
+  return {name, Solver::Method::rule,
           [](const Request& request) { return solve_by_rule(request, Enter, any_overhead); },
           [](const Task& task) { return lowest_of_rule(task, Enter, no_room); },
           [](const Task& task) { return lowest_of_rule(task, Enter, std::nullopt); }};
@@ -166,9 +166,9 @@ Steps smallest_by_rounding(const Task& task) {
 }
 
 constexpr std::array table{
-    Solver{"auto", Solver::Family::search, solve_by_search, smallest_by_search},
-    Solver{"milp", Solver::Family::program, solve_by_milp, smallest_in_stages},
-    Solver{"lp-rounding", Solver::Family::program, solve_by_rounding, smallest_by_rounding},
+    Solver{"auto", Solver::Method::search, solve_by_search, smallest_by_search},
+    Solver{"milp", Solver::Method::program, solve_by_milp, smallest_in_stages},
+    Solver{"lp-rounding", Solver::Method::program, solve_by_rounding, smallest_by_rounding},
     rule<enter_chen_sqrt>("chen-sqrt"),
     rule<enter_chen_greedy>("chen-greedy"),
     rule<enter_revolve>("revolve"),
@@ -244,7 +244,7 @@ void check_options(const PlanOptions& options) {
         fmt::format("threads must be at least 1, or 0 for all cores, not {}", options.threads));
   }
   check_solver_options(options);
-  if (solver.family == Solver::Family::program || options.prove) require_highs();
+  if (solver.method == Solver::Method::program || options.prove) require_highs();
 }
 
 }  // namespace remate

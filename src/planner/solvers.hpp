@@ -34,10 +34,10 @@ struct Solution {
 };
 
 struct Solver {
-  enum class Family : std::uint8_t { search, program, rule };
+  enum class Method : std::uint8_t { search, program, rule };
 
   std::string_view name;
-  Family family = Family::search;
+  Method method = Method::search;
   std::optional<Solution> (*solve)(const Request&) = nullptr;  // within the budget
   Steps (*smallest)(const Task&) = nullptr;                    // the lowest peak that it reaches
   Steps (*own_schedule)(const Task&) = nullptr;                // a rule's, without a budget

@@ -28,7 +28,7 @@ struct Torch {
   nb::object has_function_mode = native.attr("has_function_mode");
   nb::object no_function_modes = native.attr("no_function_modes");
   nb::object no_dispatch_modes = native.attr("no_dispatch_modes");
-  nb::object no_modes_but_floor = native.attr("no_modes_but_floor");
+  nb::object no_modes_but_bottom = native.attr("no_modes_but_bottom");
   nb::object no_autocast = native.attr("no_autocast");
   nb::object unpack = nb::module_::import_("remate._core").attr("unpack");
   nb::object thread = native.attr("thread");
@@ -113,7 +113,7 @@ struct Unobserved {
 // Like Unobserved, but a dry run's mode stays on. Use it for work that takes memory.
 struct Unrecorded {
   With functions{torch().no_function_modes};
-  With dispatch{torch().no_modes_but_floor};
+  With dispatch{torch().no_modes_but_bottom};
 };
 
 void bind_torch_census(nb::module_& module);

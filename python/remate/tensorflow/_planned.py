@@ -35,7 +35,7 @@ class PlannedFunction:
         self._subject = subject
         self._choose_plan = choose_plan
         self._capturer = capturer or Capturer()
-        self._by_outline: dict[Hashable, list[Variants]] = {}
+        self._by_structure: dict[Hashable, list[Variants]] = {}
         self._by_shapes: dict[Hashable, tuple[Variants, list[Variants]]] = {}
         self._latest: Variant | None = None
 
@@ -90,15 +90,15 @@ class PlannedFunction:
 
     def _keys(self, strategy: Any, call: Call) -> tuple[Hashable, Hashable]:
         is_open = not call.is_eager and any(None in each.shape for each in call.tensors)
-        outline = call.outline, is_open, strategy, self._subject.state()
-        return outline, (outline, call.shapes, call.composites)
+        structure = call.structure, is_open, strategy, self._subject.state()
+        return structure, (structure, call.shapes, call.composites)
 
     def _find_trace(
         self, strategy: Any, call: Call, template: Template
     ) -> tuple[Variants, list[Variants]]:
         """Finds or makes the trace that `tf.function` would use for the call.
 
-        Returns that trace's plans, and the plans of every trace with the same `Call.outline`.
+        Returns that trace's plans, and the plans of every trace with the same `Call.structure`.
         """
         subject = self._subject
         if subject.batch_size is None and not tf.compat.v1.executing_eagerly_outside_functions():
@@ -108,7 +108,7 @@ class PlannedFunction:
             return strategy.run(subject.body, args, kwargs)
 
         template = template.widened(subject.open_specs())
-        earlier = self._by_outline.get(self._keys(strategy, call)[0], [])
+        earlier = self._by_structure.get(self._keys(strategy, call)[0], [])
         # Traces only get wider, so the first that fits is the closest.
         found = next((each for each in earlier if each.trace.template.accepts(template)), None)
         if found is None:
@@ -119,7 +119,7 @@ class PlannedFunction:
                 trace = Trace(body, template, self._capturer.sizer)
             found = Variants(trace, subject, self._choose_plan, self._capturer)
             # Tracing builds layers, which changes the keys.
-            earlier = self._by_outline.setdefault(self._keys(strategy, call)[0], [])
+            earlier = self._by_structure.setdefault(self._keys(strategy, call)[0], [])
             earlier.append(found)
         self._by_shapes[self._keys(strategy, call)[1]] = found, earlier
         return found, earlier

@@ -55,7 +55,7 @@ def _full_shape(tensor: Any, batch_size: int | None) -> tuple[int, ...]:
 
 
 class Call(NamedTuple):
-    outline: Hashable
+    structure: Hashable
     """A key that is equal for calls that differ only in their tensors' shapes and elements."""
     shapes: tuple[tuple[int, ...], ...]
     composites: tuple[Any, ...]
@@ -69,16 +69,16 @@ class Call(NamedTuple):
 
 def flatten_call(args: Sequence[Any], kwargs: dict[str, Any], batch_size: int | None) -> Call:
     """Splits a call into its tensors and keys. `batch_size` fills in an unknown first dimension."""
-    outline = [_nesting((args, kwargs))]
+    structure = [_nesting((args, kwargs))]
     tensors, shapes, composites = [], [], []
     for leaf in tf.nest.flatten((args, kwargs)):
         if type(leaf) is private.EagerTensor:  # the usual case, in a tenth of the time
             tensors.append(leaf)
-            outline.append(leaf.dtype)
+            structure.append(leaf.dtype)
             shapes.append(private.shape_of(leaf))
             continue
         if _is_composite(leaf):
-            outline.append(leaf.__class__)
+            structure.append(leaf.__class__)
             composites.append(_spec(leaf))
             parts = tf.nest.flatten(leaf, expand_composites=True)
         elif _is_array(leaf):
@@ -86,18 +86,18 @@ def flatten_call(args: Sequence[Any], kwargs: dict[str, Any], batch_size: int | 
         elif isinstance(leaf, tf.TensorSpec):
             parts = [leaf]
         else:
-            outline.append(_identity(leaf))
+            structure.append(_identity(leaf))
             continue
         tensors += parts
-        outline += [part.dtype for part in parts]
+        structure += [part.dtype for part in parts]
         shapes += [_full_shape(part, batch_size) for part in parts]
-    return Call(tuple(outline), tuple(shapes), tuple(composites), tensors)
+    return Call(tuple(structure), tuple(shapes), tuple(composites), tensors)
 
 
 class Template:
     """A call with specs in place of its tensors.
 
-    It keeps the other arguments alive, because `Call.outline` identifies them by `id`.
+    It keeps the other arguments alive, because `Call.structure` identifies them by `id`.
     """
 
     def __init__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:

@@ -51,9 +51,9 @@ class Stack:
             self.push(mode)
 
     def insert(self, mode: Any) -> None:
-        """Puts `mode` at the bottom, except that a default device or a `Floor` stays lowest."""
+        """Puts `mode` under all others but a default device or a `BottomMode`."""
         present = list(self)
-        lowest = sum(isinstance(each, DeviceContext | Floor) for each in present[:1])
+        lowest = sum(isinstance(each, DeviceContext | BottomMode) for each in present[:1])
         self.replace_with([*present[:lowest], mode, *present[lowest:]])
 
     def remove(self, mode: Any) -> None:
@@ -112,37 +112,39 @@ class Calling(Mode):
             return self._handler(op, args, kwargs or {})
 
 
-class Floor(TorchDispatchMode):
+class BottomMode(TorchDispatchMode):
     """The lowest mode. It replaces the kernels in a dry run, so it stays on when others go off."""
 
 
-_floors: list[Floor] = []
-"""The `Floor` modes that are on in any thread."""
+_bottoms: list[BottomMode] = []
+"""The `BottomMode` modes that are on in any thread."""
 
 
 @contextlib.contextmanager
-def on_floor(floor: Floor) -> Iterator[None]:
+def at_bottom(bottom: BottomMode) -> Iterator[None]:
     try:
-        _floors.append(floor)
-        DISPATCH_MODES.insert(floor)
+        _bottoms.append(bottom)
+        DISPATCH_MODES.insert(bottom)
         yield
     finally:
-        DISPATCH_MODES.remove(floor)
-        _floors.remove(floor)
+        DISPATCH_MODES.remove(bottom)
+        _bottoms.remove(bottom)
 
 
-def without_modes_but_floor() -> contextlib.AbstractContextManager[Any]:
-    if _floors and any(isinstance(each, Floor) for each in DISPATCH_MODES):
+def without_modes_but_bottom() -> contextlib.AbstractContextManager[Any]:
+    if _bottoms and any(isinstance(each, BottomMode) for each in DISPATCH_MODES):
         return suspended()
     return without_dispatch_modes()
 
 
 @contextlib.contextmanager
-def suspended(*, keeps_floor: bool = True) -> Iterator[None]:
+def suspended(*, keeps_bottom: bool = True) -> Iterator[None]:
     """Hides the code inside from the modes that are on now. New modes and subclasses still work."""
     hidden = list(DISPATCH_MODES)
     try:
-        DISPATCH_MODES.replace_with([e for e in hidden if keeps_floor and isinstance(e, Floor)])
+        DISPATCH_MODES.replace_with(
+            [e for e in hidden if keeps_bottom and isinstance(e, BottomMode)]
+        )
         with torch._C.DisableTorchFunction():
             yield
     finally:

@@ -38,7 +38,7 @@ def _worst_routing(indices: torch.Tensor, scores: torch.Tensor, dim: int) -> Non
     moved.copy_((table % count).view(moved.shape))
 
 
-class DryDevice(modes.Floor):
+class DryDevice(modes.BottomMode):
     def __init__(self, simulation: Simulation, hollows: Hollows) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.simulation, self.hollows = simulation, hollows

@@ -62,7 +62,7 @@ class DryRun:
 
     def outside(self, function: Callable[..., _Result], *args: Any) -> _Result:
         """Calls `function` with the real kernels, as for making a batch."""
-        with modes.suspended(keeps_floor=False):
+        with modes.suspended(keeps_bottom=False):
             return function(*args)
 
     def judge(
@@ -120,8 +120,8 @@ def dry_run(
         stack.enter_context(hollowed(model, stand_ins))
         stack.enter_context(simulating(simulation))
         stack.callback(_core.leave_heap_alone, _core.leave_heap_alone(True))
-        stack.enter_context(modes.on_floor(device))
+        stack.enter_context(modes.at_bottom(device))
         quantise_weights(model)
-        with modes.suspended(keeps_floor=False):
+        with modes.suspended(keeps_bottom=False):
             stepping = stand_ins.optimizer(optimizer, model, is_gpu)
         yield DryRun(model, stepping, stand_ins, is_gpu, Costs(is_real=False))

@@ -33,7 +33,7 @@ next_node_number, has_forward_gradients = (
 )
 top_hooks, dispatch_mode_count = modes.top_saved_hooks, modes.DISPATCH_MODES.size
 no_function_modes, no_dispatch_modes = modes.without_function_modes, modes.without_dispatch_modes
-no_modes_but_floor = modes.without_modes_but_floor
+no_modes_but_bottom = modes.without_modes_but_bottom
 no_autocast, has_function_mode = private.without_autocast, modes.has_function_mode
 
 

@@ -440,7 +440,7 @@ def _backward(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if request and request.creates_graph and not request.refusal:
         return _record_backward(tapes, request, func, args, kwargs)
     for tape in tapes:
-        if tape.engine.splitter.open_families:
+        if tape.engine.splitter.open_chains:
             _seal_outputs(tape)
     token, replays = object(), []
     try:

@@ -23,7 +23,7 @@ _METADATA = {
     torch.is_floating_point,
 }
 _NODE = torch.Tensor.grad_fn.__get__  # type: ignore[union-attr]
-_OWN_ATTRIBUTES = "family", "rows", "whole"
+_OWN_ATTRIBUTES = "chain", "rows", "whole"
 _BYPASSED = "remate bypassed"
 
 
@@ -38,10 +38,10 @@ class Owner(Protocol):
 
     def stop_chains(self) -> None: ...
 
-    def note_read(self, family: Family, values: Sequence[torch.Tensor]) -> None: ...
+    def note_read(self, chain: Chain, values: Sequence[torch.Tensor]) -> None: ...
 
 
-class Family:
+class Chain:
     """The deferred tensors of one chain. Some may be views of others, so they are made together."""
 
     def __init__(self, owner: Owner, is_exact: bool) -> None:
@@ -57,11 +57,11 @@ class Family:
         return {rows: tensor for rows, tensor in pairs if tensor is not None}
 
     def add(self, tensor: Deferred, rows: Rows) -> Deferred:
-        tensor.family, tensor.rows, tensor.whole = self, rows, None
+        tensor.chain, tensor.rows, tensor.whole = self, rows, None
         self.members[rows] = weakref.ref(tensor)
         return tensor
 
-    def absorb(self, other: Family) -> None:
+    def absorb(self, other: Chain) -> None:
         for rows, tensor in other.living().items():
             self.add(tensor, rows)
 
@@ -172,7 +172,7 @@ def check_gradient_exists(node: Any) -> None:
 
 
 class Deferred(torch.Tensor):
-    family: Family
+    chain: Chain
     rows: Rows
     whole: torch.Tensor | None
     """The real tensor behind this one, if the two could not be swapped."""
@@ -184,11 +184,9 @@ class Deferred(torch.Tensor):
             if func in _METADATA or (func == _NODE and distributed.is_called_by_wrapper()):
                 return func(*args, **kwargs)
             if func is torch.Tensor.clone and not kwargs and private.is_in_custom_function():
-                return args[0].family.copy_of(args[0])
+                return args[0].chain.copy_of(args[0])
             first = next((each for each in args if isinstance(each, Deferred)), None)
-            result = (
-                None if first is None else first.family.owner.continue_chain(func, args, kwargs)
-            )
+            result = None if first is None else first.chain.owner.continue_chain(func, args, kwargs)
         if result is not None:
             return result
         args, kwargs = filled(args, kwargs)
@@ -204,8 +202,8 @@ class Deferred(torch.Tensor):
 def _numbers_of(tensor: Deferred) -> torch.Tensor:
     if tensor.whole is not None:
         return tensor.whole
-    if not tensor.family.has_escaped or tensor.rows.value is None:
-        tensor.family.escape()
+    if not tensor.chain.has_escaped or tensor.rows.value is None:
+        tensor.chain.escape()
     assert tensor.rows.value is not None
     return tensor.rows.value
 
@@ -214,7 +212,7 @@ def _filled(tensor: torch.Tensor) -> torch.Tensor:
     if isinstance(tensor, Deferred) and tensor.whole is None:
         if private.is_in_custom_function() and not torch.is_inference_mode_enabled():
             return _numbers_of(tensor)
-        tensor.family.fill(tensor)
+        tensor.chain.fill(tensor)
     is_left = isinstance(tensor, Deferred) and tensor.whole is not None
     return tensor.whole if is_left else tensor  # type: ignore[attr-defined]
 
@@ -269,7 +267,7 @@ def stand_for(rows: Rows, history: torch.Tensor) -> Any:
 
 
 class _Pending(torch.autograd.Function):
-    """The autograd node of a deferred call. It gets a gradient only after `Family.escape`."""
+    """The autograd node of a deferred call. It gets a gradient only after `Chain.escape`."""
 
     @staticmethod
     def forward(ctx: Any, rows: Rows, call: Call, *_tensors: torch.Tensor) -> Any:
@@ -297,6 +295,6 @@ class _Pending(torch.autograd.Function):
         return None, None, *(next(found) if is_wanted else None for is_wanted in wanted)
 
 
-def defer(family: Family, rows: Rows, tensors: Sequence[torch.Tensor]) -> Deferred:
+def defer(chain: Chain, rows: Rows, tensors: Sequence[torch.Tensor]) -> Deferred:
     """Defers `rows.call`. `tensors` are its operands, as the user's code has them."""
-    return family.add(_Pending.apply(rows, rows.call, *tensors), rows)
+    return chain.add(_Pending.apply(rows, rows.call, *tensors), rows)

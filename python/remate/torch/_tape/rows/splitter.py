@@ -14,7 +14,7 @@ from remate import _core
 from remate.torch._compat import modes, private
 from remate.torch._memory import devices
 from remate.torch._tape.rows import deferred, expression, loss, rules
-from remate.torch._tape.rows.deferred import Deferred, Family
+from remate.torch._tape.rows.deferred import Chain, Deferred
 from remate.torch._tape.rows.expression import Call, Kind, Rows, Weight
 
 CALLS = {*rules.PRODUCTS, functional.cross_entropy}
@@ -55,10 +55,10 @@ class Splitter:
         """The memory needed to recompute the outputs that this step has dropped."""
         self.read_bytes = 0
         """The bytes of dropped outputs that were read again, and still held as this step began."""
-        self._families: weakref.WeakSet[Family] = weakref.WeakSet()
+        self._chains: weakref.WeakSet[Chain] = weakref.WeakSet()
         self._read: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._source: tuple[weakref.ref[torch.Tensor], int, weakref.ref[Rows]] | None = None
-        self._readable: weakref.WeakSet[Family] = weakref.WeakSet()
+        self._readable: weakref.WeakSet[Chain] = weakref.WeakSet()
         self.is_splitting = False
         """Whether any step has begun a chain or tiled a loss."""
         self.keeps_outputs = False
@@ -87,11 +87,11 @@ class Splitter:
     def tiles_for(self, targets: Sequence[Rows]) -> int:
         if self.is_exact or any(each.is_attached or self.is_wide(each) for each in targets):
             return 1
-        chain = expression.behind(targets, expression.has_value)
-        return 1 if any(each.cut for each in targets) else self._count_tiles(chain)
+        members = expression.behind(targets, expression.has_value)
+        return 1 if any(each.cut for each in targets) else self._count_tiles(members)
 
-    def _count_tiles(self, chain: Sequence[Rows]) -> int:
-        return max(self._count_for(each.layout) for each in chain)
+    def _count_tiles(self, members: Sequence[Rows]) -> int:
+        return max(self._count_for(each.layout) for each in members)
 
     def _count_for(self, layout: torch.Tensor) -> int:
         is_head = layout.size(-1) in self.widths.heads
@@ -137,19 +137,19 @@ class Splitter:
         ):
             return None
         recorder.tape.engine.must_record = self.is_splitting = True
-        family, given = Family(self, is_whole), args[rules.PRODUCTS[function][0]]
-        self._families.add(family)
+        chain, given = Chain(self, is_whole), args[rules.PRODUCTS[function][0]]
+        self._chains.add(chain)
         source = self._copy_of(given.detach() if is_whole else given)
         rows = Rows(call, [source if e is given else Weight(e) for e in tensors], layout)
         if not is_whole:
-            return deferred.defer(family, rows, tensors)
+            return deferred.defer(chain, rows, tensors)
         value = function(*args)
         rows.value, rows.is_attached, rows.history = (
             value.detach(),
             True,
             deferred.history_of(value),
         )
-        return family.add(deferred.stand_for(rows, rows.history), rows)
+        return chain.add(deferred.stand_for(rows, rows.history), rows)
 
     def _copy_of(self, tensor: torch.Tensor) -> Rows:
         """Copies a chain's input, since the user's code may write to it before the chain runs."""
@@ -163,46 +163,43 @@ class Splitter:
 
     def continue_chain(self, function: Any, args: Any, kwargs: Any) -> Any:
         members = [each for each in args if isinstance(each, Deferred)]
-        family, recorder = members[0].family, self._recorder()
+        chain, recorder = members[0].chain, self._recorder()
         if recorder is None or any(
             each.whole is not None
-            or each.family.has_escaped
-            or each.family.is_sealed
+            or each.chain.has_escaped
+            or each.chain.is_sealed
             or (each.rows.is_attached and each.rows.history is None)
-            or (
-                each.family is not family
-                and (each.family.is_exact or each.family.owner is not self)
-            )
+            or (each.chain is not chain and (each.chain.is_exact or each.chain.owner is not self))
             for each in members
         ):
             return None
         if function is functional.cross_entropy:
             request = loss.Request.of(args, kwargs)
             return request and self._end_at_chain(recorder, request)
-        if not family.is_exact and not any(
-            self.is_wide(rows) for each in members for rows in each.family.living()
+        if not chain.is_exact and not any(
+            self.is_wide(rows) for each in members for rows in each.chain.living()
         ):
             return None  # no wide tensor is left, so deferring would save nothing
-        if not family.is_exact and (calls := rules.columns_of(function, args, kwargs)):
+        if not chain.is_exact and (calls := rules.columns_of(function, args, kwargs)):
             return self._defer_columns(members[0], calls)
-        step = rules.step_of(function, args, kwargs, family.is_exact)
-        if step is None or (family.is_exact and self._is_stopped):
+        step = rules.step_of(function, args, kwargs, chain.is_exact)
+        if step is None or (chain.is_exact and self._is_stopped):
             return None
         call, layout = step
         if layout is members[0].rows.layout:
             return members[0]
-        for other in {each.family for each in members} - {family}:
-            family.absorb(other)
+        for other in {each.chain for each in members} - {chain}:
+            chain.absorb(other)
         tensors = [args[at] for at in call.slots]
         operands = [each.rows if isinstance(each, Deferred) else Weight(each) for each in tensors]
-        return deferred.defer(family, Rows(call, operands, layout), tensors)
+        return deferred.defer(chain, Rows(call, operands, layout), tensors)
 
     def _defer_columns(self, tensor: Deferred, calls: Sequence[Call]) -> Any:
         with modes.suspended():
             parts = [Rows(call, [tensor.rows], call(tensor.rows.layout)) for call in calls]
         if tensor.rows.cut or not self.is_wide(parts[0]):
             return None
-        return tuple(deferred.defer(tensor.family, each, [tensor]) for each in parts)
+        return tuple(deferred.defer(tensor.chain, each, [tensor]) for each in parts)
 
     def _tiling(
         self, request: loss.Request, logits: torch.Tensor, steps: list[Rows]
@@ -233,13 +230,13 @@ class Splitter:
         return request.reduce(losses, None)
 
     def _end_at_chain(self, recorder: _core.Recorder, request: loss.Request) -> Any:
-        last, family = request.logits.rows, request.logits.family
-        if not family.is_exact:
+        last, chain = request.logits.rows, request.logits.chain
+        if not chain.is_exact:
             count = self._count_tiles(expression.behind([last], expression.has_value))
             self._note_loss(recorder, last.layout, last.layout.nbytes)
             return request.reduce(loss.inexact_losses(request, count), last.cut)
         root, *steps = expression.behind([last], lambda each: each.is_attached)
-        living, tiling = family.living(), self._tiling(request, root.layout, steps)
+        living, tiling = chain.living(), self._tiling(request, root.layout, steps)
         rounds_alike = devices.is_for_gpu(request.target.device) or _core.fills_vectors(
             root.layout.numel(), tiling.rows * root.layout.size(-1), torch.get_num_threads()
         )
@@ -256,51 +253,51 @@ class Splitter:
         for rows, place in zip(steps, places, strict=False):
             if rows in living:
                 part = rows.cut.kept_part(place) if rows.cut else place
-                family.attach(rows, part.view(rows.layout.shape))
+                chain.attach(rows, part.view(rows.layout.shape))
         return request.reduce(losses, last.cut)
 
     @property
-    def open_families(self) -> list[Family]:
-        return [each for each in self._families if not each.is_sealed and each.living()]
+    def open_chains(self) -> list[Chain]:
+        return [each for each in self._chains if not each.is_sealed and each.living()]
 
     def seal(self) -> None:
         """Ends all chains before backward, dropping unread tensors that are cheap to remake."""
         with modes.without_subclasses(), torch.enable_grad():
-            for family in self.open_families:
-                self._seal(family)
+            for chain in self.open_chains:
+                self._seal(chain)
 
-    def _seal(self, family: Family) -> None:
-        living = family.living()
-        chain = expression.behind(living, lambda _: False)
-        weights = [each for rows in chain for each in rows.operands if isinstance(each, Weight)]
+    def _seal(self, chain: Chain) -> None:
+        living = chain.living()
+        members = expression.behind(living, lambda _: False)
+        weights = [each for rows in members for each in rows.operands if isinstance(each, Weight)]
         copied_bytes = sum(each.tensor.nbytes for each in weights if not each.is_frozen)
-        sizes = sorted(e.layout.nbytes for e in chain if e.call and e.call.kind in _MAKING)
-        if family.has_escaped:  # its values exist already, and are counted
-            family.is_sealed = True
-            self._readable.add(family)
+        sizes = sorted(e.layout.nbytes for e in members if e.call and e.call.kind in _MAKING)
+        if chain.has_escaped:  # its values exist already, and are counted
+            chain.is_sealed = True
+            self._readable.add(chain)
         elif self.keeps_outputs or 2 * copied_bytes > sizes[-1]:
             deferred.filled(*living.values())
         else:
-            family.is_sealed = True
+            chain.is_sealed = True
             for weight in weights:
                 weight.outlast_update()
-            for rows in chain:
+            for rows in members:
                 rows.value = None if rows.call else rows.value
-            if family.is_exact:
-                self._readable.add(family)
-                is_cast = any(each.call and each.call.autocast for each in chain)
+            if chain.is_exact:
+                self._readable.add(chain)
+                is_cast = any(each.call and each.call.autocast for each in members)
                 casts = [each.tensor.nbytes for each in weights if is_cast]
                 self.dropped_bytes += sum(sizes[-2:]) + sum(casts)
 
     def stop_chains(self) -> None:
         self._is_stopped = True
 
-    def note_read(self, family: Family, values: Sequence[torch.Tensor]) -> None:
-        self._is_stopped |= family.has_escaped and any(not e.is_attached for e in family.living())
-        if not family.is_sealed:
+    def note_read(self, chain: Chain, values: Sequence[torch.Tensor]) -> None:
+        self._is_stopped |= chain.has_escaped and any(not e.is_attached for e in chain.living())
+        if not chain.is_sealed:
             return
         self._read |= {each.untyped_storage() for each in values}
-        if not self.keeps_outputs and (family not in self._readable or modes.is_in_backward()):
+        if not self.keeps_outputs and (chain not in self._readable or modes.is_in_backward()):
             self.keeps_outputs = True
             warnings.warn(
                 "Logits that Remate had dropped were read where the plan had no room for them, "
