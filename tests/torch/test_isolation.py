@@ -208,7 +208,8 @@ class Interrupter:
 
 
 @pytest.mark.parametrize(
-    ("is_first_step", "caller"), [(True, None), (False, None), (False, "close")]
+    ("is_first_step", "caller"),
+    [(True, None), (False, None), (False, "close"), (False, "_engine_run_backward")],
 )
 def test_an_interrupt_always_arrives_and_the_next_step_is_right(is_first_step, caller):
     model, x, y = perceptron()

@@ -18,6 +18,14 @@ const Torch& torch() {
   return *connected;
 }
 
+void raise_later(std::unique_ptr<nb::python_error> error) {
+  const auto restore = [](void* pending) {
+    std::unique_ptr<nb::python_error>(static_cast<nb::python_error*>(pending))->restore();
+    return -1;
+  };
+  Py_AddPendingCall(restore, error.release());
+}
+
 void bind_torch(nb::module_& module) {
   module.def("connect_torch", &connect_torch, nb::arg("native"));
   bind_torch_census(module);

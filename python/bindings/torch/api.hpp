@@ -75,6 +75,19 @@ inline nb::object call_with(nb::handle function, nb::handle args, nb::handle kwa
       PyObject_Call(function.ptr(), args.ptr(), kwargs.is_none() ? nullptr : kwargs.ptr()));
 }
 
+// Raises the error at the interpreter's next instruction.
+void raise_later(std::unique_ptr<nb::python_error> error);
+
+// Makes a C API call that a destructor owes. If Ctrl-C cuts it short, it is made again, and the
+// interrupt arrives afterwards.
+template <typename Call>
+void insist_on(const Call& call) {
+  if (nb::steal(call()).is_valid()) return;
+  auto error = std::make_unique<nb::python_error>();
+  if (!nb::steal(call()).is_valid()) PyErr_Clear();
+  raise_later(std::move(error));
+}
+
 // A `with` statement on one of PyTorch's guards.
 class With {
  public:
@@ -82,8 +95,10 @@ class With {
   With(const With&) = delete;
   With& operator=(const With&) = delete;
   ~With() {
-    Py_XDECREF(PyObject_CallMethodObjArgs(guard_.ptr(), ("__exit__"_name).ptr(), Py_None, Py_None,
-                                          Py_None, nullptr));
+    insist_on([this] {
+      return PyObject_CallMethodObjArgs(guard_.ptr(), ("__exit__"_name).ptr(), Py_None, Py_None,
+                                        Py_None, nullptr);
+    });
   }
 
  private:

@@ -57,8 +57,8 @@ Repeating::~Repeating() {
   innermost = outer_;
   for (std::size_t at = 0; at < original_.size(); ++at) {
     if (original_[at].is(current_[at])) continue;
-    // A setter cannot fail on the value that its getter gave.
-    Py_XDECREF(PyObject_CallOneArg(accessors().setters[at].ptr(), original_[at].ptr()));
+    insist_on(
+        [&] { return PyObject_CallOneArg(accessors().setters[at].ptr(), original_[at].ptr()); });
   }
 }
 
