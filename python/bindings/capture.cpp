@@ -125,6 +125,7 @@ void bind_capture(nb::module_& module) {
       .def_ro("has_own_random_state", &AtenRule::has_own_random_state)
       .def_ro("hides_view", &AtenRule::hides_view)
       .def_ro("has_erratic_workspace", &AtenRule::has_erratic_workspace)
+      .def_ro("reads_value", &AtenRule::reads_value)
       .def_ro("picks", &AtenRule::picks)
       .def_ro("only_allocates", &AtenRule::only_allocates);
   module.def(

@@ -28,12 +28,14 @@ AtenRule aten_rule(std::string_view kind) {
       .only_allocates = is_among({"empty", "empty_like", "empty_strided", "empty_permuted",
                                   "new_empty", "new_empty_strided"}),
       .picks = is_among({"index", "index_select", "gather", "take", "embedding"}),
+      .reads_value = kind == "_local_scalar_dense",
       // These LU and LDL ops are listed because their pivot indices count from one.
       .rejects_zeros =
           is_among({"multinomial", "_standard_gamma", "_sample_dirichlet", "_assert_async",
                     "linalg_lu_solve", "lu_unpack", "linalg_ldl_solve"}),
       .has_erratic_workspace = mentions("conv") || mentions("rnn") || mentions("fft") ||
-                               mentions("cudnn") || mentions("miopen") || mentions("linalg"),
+                               mentions("cudnn") || mentions("miopen") ||
+                               (mentions("linalg") && !mentions("vector")),
       .hidden_write = is_among({"_cudnn_rnn", "miopen_rnn"})                     ? "dropout_state"
                       : is_among({"_cudnn_rnn_backward", "miopen_rnn_backward"}) ? "reserve"
                                                                                  : "",

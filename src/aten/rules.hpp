@@ -26,6 +26,8 @@ struct AtenRule {
   bool only_allocates = false;
   // The op reads a few elements of its first argument, which may be a whole dataset.
   bool picks = false;
+  // The op hands one element to the host's code.
+  bool reads_value = false;
   // Zeros are outside the op's domain, and on CUDA a failed check ends the context, so it is probed
   // on ones.
   bool rejects_zeros = false;

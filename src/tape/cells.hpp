@@ -74,7 +74,8 @@ struct Operation {
   bool is_trusted = false;  // if not, the op may do anything, so it is never repeated
   bool is_filler = false;   // the op reads only its input's layout, as zeros_like does
   bool only_allocates = false;
-  bool picks = false;  // the op reads only a few elements of its first input
+  bool picks = false;        // the op reads only a few elements of its first input
+  bool reads_value = false;  // the op hands an element to the user's code
   bool has_dynamic_shape = false;
   bool has_erratic_workspace = false;
   bool is_collective = false;

@@ -97,6 +97,12 @@ class Chooser {
     return found.plan.peak_bytes <= budget ? found : best;
   }
 
+  bool has_overshot(const Schedule& schedule) const {
+    const Bytes unread = schedule.variant.carries ? source_->unread_bytes() : 0;
+    return schedule.plan.resident_bytes + forward_->own_peak_bytes() - unread >
+           schedule.plan.budget_bytes;
+  }
+
   // Raises the schedule's peak to forward's actual one, which may be higher because forward kept
   // what an earlier plan chose.
   Schedule with_forward(const Schedule& schedule) const {
@@ -212,7 +218,8 @@ Choice choose(const StepGraph& source, const Forward& forward, bool is_sharded,
     return {moving, with_moves(chooser.cautious(best), source, forward, true)};
   }
   if (!request.orders) {
-    return {best, chooser.with_forward(chooser.has_guesses() ? chooser.cautious(best) : best)};
+    return {best, chooser.with_forward(chooser.has_guesses() ? chooser.cautious(best) : best),
+            chooser.has_overshot(best)};
   }
   if (best.script.is_ready() && !chooser.has_guesses()) return {best, chooser.with_forward(best)};
   // FSDP has freed its gathered weights, so forward cannot run again to make the kept cells. This

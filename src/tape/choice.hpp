@@ -22,6 +22,8 @@ using FindPlan = std::function<Plan(const PlanRequest&)>;
 struct Choice {
   Schedule best;    // for later steps
   Schedule usable;  // for this step, given what its forward kept and what is still a guess
+  // Forward went over the budget, since a call took more than was guessed.
+  bool has_overshot = false;
 };
 
 Choice choose(const StepGraph& source, const Forward& forward, bool is_sharded,

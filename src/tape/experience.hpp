@@ -5,6 +5,9 @@
 
 namespace remate::tape {
 
+// The room to make for an erratic call that has not been measured, since no guess holds for it.
+inline constexpr Bytes all_possible_room = Bytes{1} << 56;
+
 // The measured time and memory of calls, keyed by a hash of all that they depend on.
 class Costs {
  public:

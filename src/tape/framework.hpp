@@ -110,6 +110,7 @@ class Tensor : public Interface {
   bool is_parameter = false;
   bool needs_gradient = false;
   bool is_boolean = false;
+  bool is_continuous = false;
 };
 
 // Runs a recorded call again, with the same results and no other effect.

@@ -6,6 +6,7 @@ namespace remate::tape {
 namespace {
 
 constexpr std::size_t most_routes = 32;
+constexpr std::size_t most_fitted = 1 << 14;
 constexpr std::size_t longest_trail = 1 << 20;
 // A batch above this share of a route's batch gains too little from a plan of its own.
 constexpr double notably_smaller = 0.85;
@@ -62,6 +63,14 @@ void Follower::add_size(std::int64_t size) {
   if (!is_lost_) trail_.sizes.push_back(size);
 }
 
+// A trail of calls has an erratic call's sizes in its keys. An outline does not show such a call,
+// so there no size may differ.
+bool Follower::admits(const Route& route, std::span<const std::int64_t> sizes,
+                      std::span<const std::int64_t> limits) const {
+  const bool is_exact = theirs_ == &Route::outline && route.hazards.has_erratic_call;
+  return is_exact ? std::ranges::equal(sizes, limits) : is_within(sizes, limits);
+}
+
 std::optional<Cost> Follower::advance() {
   if (trail_.steps.size() >= longest_trail) lose();
   if (is_lost_) return std::nullopt;
@@ -74,8 +83,8 @@ std::optional<Cost> Follower::advance() {
     const Trail& known = (*route).*theirs_;
     const bool is_on_it = at < known.steps.size() && known.steps[at].key == key_ &&
                           known.steps[at].sizes_end == end &&
-                          is_within(std::span(trail_.sizes).subspan(first),
-                                    std::span(known.sizes).subspan(first, end - first));
+                          admits(*route, std::span(trail_.sizes).subspan(first),
+                                 std::span(known.sizes).subspan(first, end - first));
     if (is_on_it && (!least || known.steps[at].cost.peak_bytes < least->peak_bytes)) {
       least = known.steps[at].cost;
     }
@@ -94,7 +103,8 @@ std::vector<RoutePtr> Follower::completed() const {
   std::vector<RoutePtr> found;
   std::ranges::copy_if(routes_, std::back_inserter(found), [&](const RoutePtr& route) {
     const Trail& known = (*route).*theirs_;
-    return known.steps.size() == trail_.steps.size() && is_within(trail_.sizes, known.sizes);
+    return known.steps.size() == trail_.steps.size() && is_within(trail_.sizes, known.sizes) &&
+           (route->serves_smaller || trail_.sizes == known.sizes);
   });
   return found;
 }
@@ -116,7 +126,8 @@ Routes::Forecast Routes::forecast(const Situation& situation) {
 
   const Route& model = nearest ? *nearest : largest ? *largest : *routes_.front();
   forecast.allowance = {.keeps_all = model.keeps_all};
-  forecast.is_ample = forecast.is_covered && steps_to_record_ == 0;
+  forecast.is_ample = forecast.is_covered && steps_to_record_ == 0 &&
+                      fitted_.contains({situation.key, situation.batch});
   for (const RoutePtr& route : routes_) {
     forecast.allowance.room = std::max(forecast.allowance.room, route->plan.budget_bytes);
     const Situation& known = route->situation;
@@ -126,7 +137,8 @@ Routes::Forecast Routes::forecast(const Situation& situation) {
       if (route->moves && (!forecast.moves || route->moves->cut < forecast.moves->cut)) {
         forecast.moves = route->moves;
       }
-      forecast.is_ample &= route->is_ample();  // a step may have several backwards
+      const bool has_its_sizes = !route->hazards.has_erratic_call || known.batch == situation.batch;
+      forecast.is_ample &= route->is_ample() && has_its_sizes;  // a step may have several backwards
     }
   }
   if (steps_to_record_ > 0) --steps_to_record_;
@@ -140,7 +152,15 @@ void Routes::add(RoutePtr route) {
            (!older->program && older->ending.holdings == route->ending.holdings);
   });
   routes_.push_front(std::move(route));
-  if (routes_.size() > most_routes) routes_.pop_back();
+  if (routes_.size() <= most_routes) return;
+  // The batch may have fitted only by this route.
+  fitted_.erase({routes_.back()->situation.key, routes_.back()->situation.batch});
+  routes_.pop_back();
+}
+
+void Routes::note_fitted(const Situation& situation) {
+  if (fitted_.size() >= most_fitted) fitted_.clear();
+  fitted_.emplace(situation.key, situation.batch);
 }
 
 void Routes::note_use(const RoutePtr& route) {

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <deque>
+#include <set>
 
 #include "remate/plan.hpp"
 #include "tape/program.hpp"
@@ -15,7 +16,7 @@ namespace remate::tape {
 using Sizes = std::vector<std::int64_t>;
 
 // A trail is the fingerprint of a training step: a running hash and the sizes at each event. The
-// events are calls, or in an outline, saved tensors and outputs.
+// events are calls, or in an outline, modules, saved tensors and outputs.
 struct Trail {
   struct Step {
     Key key = 0;  // a hash of all events up to this one
@@ -42,13 +43,21 @@ struct Ending {
   Sizes sizes;
 };
 
+// The reasons why a step may need more memory than another whose shapes are no smaller.
+struct Hazards {
+  bool has_erratic_call = false;     // its workspace can grow as its input shrinks
+  bool has_sizes_from_data = false;  // a mask selects, or the user's code reads an integer
+};
+
 // Whether the budget has room for the step's activations twice. An unrecorded step needs that
 // margin: if it strays from its route, all that it has saved stays in memory through backward.
 bool has_headroom(const Plan& plan);
 
 struct Route {
   // Whether a step on this route has so much room that it need not be recorded.
-  bool is_ample() const { return program && keeps_all && has_headroom(plan); }
+  bool is_ample() const {
+    return program && keeps_all && has_headroom(plan) && !hazards.has_sizes_from_data;
+  }
 
   Situation situation;
   Trail calls;
@@ -60,6 +69,8 @@ struct Route {
   Plan plan;
   std::shared_ptr<const Graph> graph;
   MoveScriptPtr moves;  // forward uses these even if there is no program
+  Hazards hazards;
+  bool serves_smaller = true;  // false if backward has an erratic call that forward does not show
   // The time, in steps, that smaller batches have lost by using this plan and not their own.
   double waste = 0;
 };
@@ -86,6 +97,9 @@ class Follower {
   std::vector<RoutePtr> completed() const;
 
  private:
+  bool admits(const Route& route, std::span<const std::int64_t> sizes,
+              std::span<const std::int64_t> limits) const;
+
   Trail Route::*theirs_;
   std::vector<RoutePtr> routes_;
   Trail trail_;
@@ -110,6 +124,9 @@ class Routes {
   Forecast forecast(const Situation& situation);
   void add(RoutePtr route);
   void note_use(const RoutePtr& route);
+  // Notes that a recorded step fitted with this batch. Only then may one go unrecorded with it, as
+  // a tensor that nothing saves can grow as the batch shrinks.
+  void note_fitted(const Situation& situation);
   // Notes that an unrecorded step left its route. The next steps are recorded, twice as many after
   // each stray.
   void note_stray();
@@ -117,6 +134,7 @@ class Routes {
 
  private:
   std::deque<RoutePtr> routes_;  // the latest first
+  std::set<std::pair<Key, Sizes>> fitted_;
   std::int64_t strays_ = 0;
   std::int64_t steps_to_record_ = 0;
 };

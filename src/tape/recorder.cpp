@@ -56,6 +56,32 @@ std::vector<StorageId> storages_of(const Invocation& invocation) {
   return ids;
 }
 
+bool is_large(Invocation& invocation) {
+  const Bytes input_bytes = input_bytes_of(invocation);
+  return input_bytes + invocation.guess_output_bytes(input_bytes) >= large_call_bytes;
+}
+
+bool is_erratic(const Operation& operation) {
+  return operation.has_erratic_workspace && !operation.is_collective;
+}
+
+bool takes_size_from_data(const Invocation& invocation) {
+  const Operation& operation = *invocation.operation;
+  const std::span operands(invocation.operands);
+  if (operands.empty()) return false;
+  const Tensor& first = *operands.front().tensor;
+  if (operation.reads_value) return !first.is_boolean && !first.is_continuous;
+  // Among indices only a mask does.
+  const auto is_mask = [](const Invocation::Operand& each) { return each.tensor->is_boolean; };
+  return operation.has_dynamic_shape &&
+         (!operation.picks || std::ranges::any_of(operands.subspan(1), is_mask));
+}
+
+void note_hazards(const Invocation& invocation, Hazards& hazards) {
+  hazards.has_erratic_call |= is_erratic(*invocation.operation);
+  hazards.has_sizes_from_data |= takes_size_from_data(invocation);
+}
+
 }  // namespace
 
 struct Recorder::Inputs {
@@ -70,8 +96,10 @@ Recorder::Recorder(std::shared_ptr<Tape> tape, PassPtr pass, std::shared_ptr<con
       experience_(tape_->experience.get()),
       layers_{{std::move(layer)}} {}
 
-void Recorder::enter(std::shared_ptr<const Layer> layer) {
+void Recorder::enter(std::shared_ptr<const Layer> layer, Bytes input_bytes) {
   tape_->outline.add_key(layer->key);
+  tape_->outline.add_size(input_bytes);
+  tape_->outline.advance();
   ++tape_->activity.modules;
   layers_.push_back({std::move(layer)});
 }
@@ -200,8 +228,15 @@ std::optional<Cost> Recorder::make_room_for(Invocation& invocation, Key key,
   const Operation& operation = *invocation.operation;
   const Cost* own = experience_->costs.find(key);
   const std::optional<Cost> cost = own != nullptr ? *own : borrowed;
+  // Measuring is slow anyway, so running forward again is cheap next to a wrong guess. Small calls
+  // beside the model are spared, since each new length brings some and needs no plan.
+  if (!cost && !operation.is_collective && storages_->kept.bytes() > 0 &&
+      (is_recorded || is_large(invocation))) {
+    storages_->evict();
+  }
   const auto peak_bytes = [&] {
     if (cost && !operation.has_dynamic_shape) return cost->peak_bytes;
+    if (!cost && is_erratic(operation)) return all_possible_room;
     const Bytes input_bytes = input_bytes_of(invocation);
     const Bytes output_bytes = invocation.guess_output_bytes(input_bytes);
     return experience_->costs.guess_peak(operation, input_bytes, output_bytes);
@@ -281,6 +316,7 @@ void Recorder::record(Invocation& invocation) {
 
   const Inputs inputs = meet_inputs(invocation);
   follow(invocation, inputs);
+  note_hazards(invocation, tape_->hazards);
   const std::optional<Cost> borrowed = tape_->calls.advance();
   CallPtr call = new_call(invocation, inputs);
   if (call && invocation.draws) invocation.save_random_state();
@@ -346,6 +382,7 @@ void Recorder::record(Invocation& invocation) {
 
 void Recorder::count(Invocation& invocation, bool is_of_step) {
   storages_->advance();
+  if (!is_of_step) note_hazards(invocation, tape_->hazards);  // the step's are always counted
   for (const auto& [tensor, role] : invocation.operands) {
     if (role != Role::read) tape_->note_write(tensor->storage);
     if (is_of_step && !invocation.operation->picks) storages_->notice(*tensor, owner);

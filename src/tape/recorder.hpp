@@ -51,7 +51,8 @@ class Recorder {
  public:
   Recorder(std::shared_ptr<Tape> tape, PassPtr pass, std::shared_ptr<const Layer> layer);
 
-  void enter(std::shared_ptr<const Layer> layer);
+  // The size of its input shows in the outline, since a frozen layer saves nothing.
+  void enter(std::shared_ptr<const Layer> layer, Bytes input_bytes);
   void leave_to(std::size_t depth) {
     layers_.resize(std::clamp<std::size_t>(depth, 1, this->depth()));
   }

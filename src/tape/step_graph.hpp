@@ -58,6 +58,8 @@ class Forward {
   Bytes workspace(std::vector<CellPtr> kept = {}) const;
   // Forward's actual peak, which includes the cells that an earlier plan told it to keep.
   Bytes peak_bytes() const { return peak_bytes_ + carried_bytes_; }
+  // The same without what the loop will hold of this step during the next one.
+  Bytes own_peak_bytes() const { return peak_bytes_; }
   void set_offloads(bool offloads) { offloads_ = offloads; }
   const std::vector<Visit>& visits() const { return visits_; }
   // Forward's peak before the first visit and from each visit to the next, with these cells kept

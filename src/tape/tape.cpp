@@ -78,6 +78,7 @@ bool Tape::open_step(Situation situation, const Opening& opening) {
   cells_.clear();
   calls_.clear();
   activity = {};
+  hazards = {};
   visits.clear();
   mark = 0;
   first_keepable_ = 0;
@@ -362,6 +363,7 @@ RoutePtr Tape::resume() {
   }
   if (!best) return nullptr;
   experience->routes.note_use(best);
+  if (!has_gap_) experience->routes.note_fitted(situation_);
   if (script) {
     check_inputs(script->calls);
     prepare_backward(std::move(*script));
@@ -371,7 +373,7 @@ RoutePtr Tape::resume() {
 
 Plan Tape::with_host_time(const Schedule& schedule, double tick) const {
   Plan plan = schedule.plan;
-  const bool is_followed = schedule.keeps_all && has_headroom(plan);
+  const bool is_followed = schedule.keeps_all && has_headroom(plan) && !hazards.has_sizes_from_data;
   const double extra =
       tick * (is_followed ? activity.following_ticks() : activity.recording_ticks());
   if (plan.cost > 0) plan.overhead += extra * (1 + plan.overhead) / plan.cost;
@@ -392,9 +394,19 @@ void Tape::learn(const Schedule& schedule, const Lesson& lesson) {
       lesson.is_reusable && !calls.is_lost() && !(reads_history && may_reach_earlier_steps());
   ending_.surroundings = lesson.surroundings;
   experience->routes.add(std::make_shared<Route>(
-      Route{situation_, calls.trail(), outline.trail(), ending_,
-            is_reusable ? script.program : nullptr, marks, schedule.keeps_all,
-            with_host_time(schedule, lesson.tick), schedule.graph, script.program->moves}));
+      Route{situation_,
+            calls.trail(),
+            outline.trail(),
+            ending_,
+            is_reusable ? script.program : nullptr,
+            marks,
+            schedule.keeps_all,
+            with_host_time(schedule, lesson.tick),
+            schedule.graph,
+            script.program->moves,
+            {hazards.has_erratic_call || lesson.has_erratic_node, hazards.has_sizes_from_data},
+            !lesson.has_erratic_node}));
+  experience->routes.note_fitted(situation_);
 }
 
 std::map<Key, Cost> Tape::measured_costs() const {

@@ -58,6 +58,7 @@ struct Lesson {
   std::int64_t surroundings = 0;  // the value that a later step will pass to `close`
   bool is_reusable = false;       // a later step on this path may skip the walk
   double tick = 0;                // seconds per tick (see host_time.hpp)
+  bool has_erratic_node = false;  // a custom backward made an erratic call
 };
 
 // What the front end knows of the budget and the loop when a step opens.
@@ -156,6 +157,7 @@ class Tape : public std::enable_shared_from_this<Tape> {
   Follower outline{&Route::outline};
   std::optional<Replay> replay;
   Activity activity;
+  Hazards hazards;            // of the step's recorded calls
   std::vector<Visit> visits;  // this step's calls, if it offloads
   // A running hash of the ops that the step has called, from which new cells get their marks.
   Key mark = 0;

@@ -93,6 +93,31 @@ TEST_F(Tape, WithRoomToSpareAKnownStepIsNotRecorded) {
   EXPECT_EQ(allocator().runs, 20);
 }
 
+TEST_F(Tape, ASmallerBatchIsRecordedOnceWithoutBeingPlanned) {
+  count_to(20, ample);
+  for (const bool is_first : {true, false}) {
+    EXPECT_FALSE(count_to(20, ample, length - 7));
+    EXPECT_EQ(was_recorded, is_first);
+  }
+}
+
+TEST_F(Tape, AnErraticCallIsPlannedAtEachSize) {
+  add_one.has_erratic_workspace = true;
+  count_to(20, ample);
+  EXPECT_TRUE(count_to(20, ample, length - 7));
+  for (const std::int64_t size : {length, length - 7}) {
+    EXPECT_FALSE(count_to(20, ample, size));
+    EXPECT_FALSE(was_recorded);
+  }
+}
+
+TEST_F(Tape, AStepWhoseSizesComeFromDataIsAlwaysRecorded) {
+  add_one.has_dynamic_shape = true;
+  count_to(20, ample);
+  EXPECT_FALSE(count_to(20, ample));
+  EXPECT_TRUE(was_recorded);
+}
+
 TEST_F(Tape, AStepThatStraysIsRecordedFromThere) {
   count_to(4, 16 * vector_bytes);
   count_to(4, 16 * vector_bytes);

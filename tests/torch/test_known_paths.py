@@ -9,7 +9,7 @@ from torch import nn
 import torch_models
 from remate.torch._measure import meter
 from remate.torch._tape.backward import Walk
-from torch_checks import Trainee, any_device, was_recomputed
+from torch_checks import Trainee, any_device, train_both, was_recomputed
 from torch_models import labels, perceptron
 
 
@@ -44,23 +44,6 @@ def language_model():
     model, batch, _ = torch_models.llama()
     model.config.use_cache = False
     return model, batch, None
-
-
-def train_both(setup, budget, batches, after_each=lambda: None):
-    """Returns the limit, and the peaks of its steps and of the plain ones."""
-    eager, ours = Trainee(*setup), Trainee(*setup)
-    plain_peaks = eager.train(eager.loop_step, batches=batches)
-    train, limit = ours.budgeted("limit_memory", budget)
-
-    def step(x, y):
-        loss = train(x, y)
-        after_each()
-        return loss
-
-    peaks = ours.train(step, batches=batches)
-    ours.assert_equals(eager)
-    assert max(peaks) <= limit.plan.budget_bytes
-    return limit, peaks, plain_peaks
 
 
 @any_device
@@ -134,6 +117,16 @@ def test_an_ample_budget_records_only_the_first_step():
     batches = looping_batches(4, 4, 4)
     limit, *_ = train_both((Looping(), *batches[0]), "1GiB", batches)
     assert limit._members[0].was_observed == [True, False, False]
+
+
+def test_a_language_model_is_recorded_once_at_each_length():
+    model, batch, _ = language_model()
+    recorded = []
+    model.lm_head.register_forward_hook(
+        lambda *_: recorded.append(torch._C._len_torch_dispatch_stack() > 0)
+    )
+    train_both((model, batch, None), "1GiB", masked_batches(128, 128, 96, 96, 128, 96))
+    assert recorded[-6:] == [True, False, True, False, False, False]
 
 
 @any_device

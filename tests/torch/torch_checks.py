@@ -171,3 +171,20 @@ def check_network(setup):
         assert peak <= halved
         # On a GPU a plan counts the allocator's largest blocks, and `measure` what was asked for.
         assert DEVICE == "cuda" or planned.plan.peak_bytes - peak <= max(0.02 * peak, 2e6)
+
+
+def train_both(setup, budget, batches, after_each=lambda: None):
+    """Returns the limit, and the peaks of its steps and of the plain ones."""
+    eager, ours = Trainee(*setup), Trainee(*setup)
+    plain_peaks = eager.train(eager.loop_step, batches=batches)
+    train, limit = ours.budgeted("limit_memory", budget)
+
+    def step(x, y):
+        loss = train(x, y)
+        after_each()
+        return loss
+
+    peaks = ours.train(step, batches=batches)
+    ours.assert_equals(eager)
+    assert max(peaks) <= limit.plan.budget_bytes
+    return limit, peaks, plain_peaks

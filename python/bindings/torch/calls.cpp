@@ -35,6 +35,7 @@ TorchOp describe_op(nb::handle op) {
   found.is_filler = flag("is_filler");
   found.only_allocates = flag("only_allocates");
   found.picks = flag("picks");
+  found.reads_value = flag("reads_value");
   found.has_dynamic_shape = flag("has_dynamic_shape");
   found.has_erratic_workspace = flag("has_erratic_workspace");
   found.is_collective = flag("is_collective");

@@ -43,6 +43,14 @@ void fit_heap_early(Bytes made_bytes) {
   fit_heap_to(made_bytes / 2);
 }
 
+Bytes first_input_bytes(nb::handle args) {
+  if (PyTuple_GET_SIZE(args.ptr()) == 0) return 0;
+  const nb::handle first = PyTuple_GET_ITEM(args.ptr(), 0);
+  if (!is_usual(first)) return 0;
+  const Plainly plainly(first);
+  return quick_bytes_of(first).value_or(0);
+}
+
 class TorchRecorder {
  public:
   TorchRecorder(nb::handle tape, nb::handle pass, const Layers& layers, const std::string& layer,
@@ -150,15 +158,16 @@ class TorchRecorder {
   }
 
   // Notes that a module begins. Returns false if the Python hook has more to do for it.
-  bool enter(nb::handle module, bool is_outermost) {
+  bool enter(nb::handle module, nb::handle args, bool is_outermost) {
     if (!is_running(frame)) return false;
     const auto found = layers_->modules.find(module.ptr());
     if (found == layers_->modules.end()) return false;
+    const std::size_t depth = core_.depth();
+    core_.enter(found->second.layer, first_input_bytes(args));
     // Only Python can tell whether an interrupt has left a recorder with no frame behind.
     const bool is_done =
         !is_outermost && !frame.is_none() && !found->second.needs_python && !tape_->has_strayed();
-    open_.push_back({module.ptr(), core_.depth(), is_done});
-    core_.enter(found->second.layer);
+    open_.push_back({module.ptr(), depth, is_done});
     return is_done;
   }
 
@@ -264,7 +273,7 @@ void bind_torch_recorder(nb::module_& module) {
       .def("tally", &TorchRecorder::count<false>, "op"_a, "args"_a, "kwargs"_a)
       .def("allow", &TorchRecorder::allow, "peak_bytes"_a, "inputs"_a = nb::tuple())
       .def("take_results", &TorchRecorder::take_results, "tensors"_a)
-      .def("enter", &TorchRecorder::enter, "module"_a, "is_outermost"_a)
+      .def("enter", &TorchRecorder::enter, "module"_a, "args"_a, "is_outermost"_a)
       .def("leave", &TorchRecorder::leave, "module"_a);
   module.def("pack", &pack<true>);
   module.def("pack_without_version", &pack<false>);

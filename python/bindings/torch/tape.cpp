@@ -69,9 +69,10 @@ tape::FindPlan from_python(const PythonPlanner& planner) {
   };
 }
 
-BoundPlan plan_backward(BoundTape& tape, const tape::StepGraph& source,
-                        const tape::Forward& forward, const PythonPlanner& planner,
-                        const tape::Lesson& lesson, Bytes unsplit_peak) {
+// Returns the plan, and whether forward has gone over the budget.
+std::pair<BoundPlan, bool> plan_backward(BoundTape& tape, const tape::StepGraph& source,
+                                         const tape::Forward& forward, const PythonPlanner& planner,
+                                         const tape::Lesson& lesson, Bytes unsplit_peak) {
   tape::Tape& core = *tape.core;
   tape::Choice choice =
       tape::choose(source, forward, core.storages.residents.is_sharded, from_python(planner));
@@ -81,7 +82,7 @@ BoundPlan plan_backward(BoundTape& tape, const tape::StepGraph& source,
   core.learn(choice.best, lesson);
   BoundPlan plan{core.with_host_time(choice.usable, lesson.tick), choice.usable.graph};
   core.prepare_backward(std::move(choice.usable.script));
-  return plan;
+  return {std::move(plan), choice.has_overshot};
 }
 
 // Gives saved tensors data so that their node can be probed. The `real` ones are recomputed, and
@@ -237,7 +238,11 @@ void bind_planning(nb::module_& module) {
       .def_ro("wants_smallest", &tape::PlanRequest::wants_smallest)
       .def_ro("own_budget", &tape::PlanRequest::own_budget);
   nb::class_<tape::Lesson>(module, "Lesson")
-      .def(nb::init<std::int64_t, bool, double>(), "surroundings"_a, "is_reusable"_a, "tick"_a);
+      .def(nb::init<std::int64_t, bool, double, bool>(), "surroundings"_a, "is_reusable"_a,
+           "tick"_a, "has_erratic_node"_a);
+  nb::class_<tape::Hazards>(module, "Hazards")
+      .def_ro("has_erratic_call", &tape::Hazards::has_erratic_call)
+      .def_ro("has_sizes_from_data", &tape::Hazards::has_sizes_from_data);
   nb::class_<tape::Forward>(module, "Forward")
       .def(
           "__init__",
@@ -335,6 +340,7 @@ void bind_recording(nb::class_<BoundTape>& bound) {
                    [](const BoundTape& self) { return self.core->activity.made_bytes; })
       .def_prop_ro("seconds",
                    [](const BoundTape& self) { return self.core->activity.kernel_seconds; })
+      .def_prop_ro("hazards", [](const BoundTape& self) { return self.core->hazards; })
       .def_prop_ro("has_saved", [](const BoundTape& self) { return !self.core->saved().empty(); })
       .def_prop_rw(
           "is_resting", [](const BoundTape& self) { return self.core->storages.is_resting; },
@@ -407,6 +413,8 @@ void bind_recording(nb::class_<BoundTape>& bound) {
              for (const auto& part : parts_of(tensors)) self.core->note_write(part.storage);
            })
       .def("note_event", [](BoundTape& self, std::int64_t key) { self.core->calls.add_key(key); })
+      .def("note_sizes_from_data",
+           [](BoundTape& self) { self.core->hazards.has_sizes_from_data = true; })
       .def("cross_border", [](BoundTape& self) { self.core->cross_border(); })
       .def("stop", [](BoundTape& self) { self.core->abandon(); });
 }
@@ -416,6 +424,8 @@ void bind_replay(nb::class_<BoundTape>& bound) {
       .def("count_earlier_steps", [](BoundTape& self) { return self.core->count_earlier_steps(); })
       .def("holdings", [](const BoundTape& self) { return self.core->holdings(); })
       .def("make_room", [](BoundTape& self, Bytes size) { self.core->storages.make_room(size); })
+      .def("make_all_room",
+           [](BoundTape& self) { self.core->storages.make_room(tape::all_possible_room); })
       .def("resume",
            [](BoundTape& self) -> std::optional<BoundPlan> {
              const tape::RoutePtr route = self.core->resume();

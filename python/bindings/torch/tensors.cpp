@@ -27,6 +27,7 @@ const ElementType& add_element_type(ElementType type) {
   type.is_plain = is_true(facts.attr("is_plain"));
   type.is_complex = is_true(type.dtype.attr("is_complex"));
   type.is_boolean = is_true(facts.attr("is_boolean"));
+  type.is_continuous = type.is_complex || is_true(type.dtype.attr("is_floating_point"));
   type.size = nb::cast<Bytes>(type.dtype.attr("itemsize"));
   type.prototype = facts.attr("prototype");
   type.key = tape::mix(tape::key_of(nb::cast<std::string>(facts.attr("name"))),
@@ -101,6 +102,7 @@ TorchTensor::TorchTensor(nb::handle tensor)
                                     reinterpret_cast<PyTypeObject*>(torch().parameter_type.ptr()));
   needs_gradient = is_true(tensor.attr("requires_grad"_name));
   is_boolean = type.is_boolean;
+  is_continuous = type.is_continuous;
 }
 
 std::optional<TorchTensor> TorchTensor::if_plain(nb::handle tensor) {

@@ -17,6 +17,7 @@ struct ElementType {
   bool is_plain = false;  // neither quantised nor on the meta device
   bool is_complex = false;
   bool is_boolean = false;
+  bool is_continuous = false;
   Bytes size = 0;
   tape::Key key = 0;
   nb::object prototype;  // an empty tensor

@@ -19,6 +19,7 @@ from remate.torch._measure.simulation import Simulation, simulating
 from remate.torch._memory.loop import Loop
 from remate.torch._planning import AMPLE_BYTES, quiet_planner
 from remate.torch._tape import module_hooks, planning, scope
+from remate.torch._tape.backward import Walk
 from remate.torch._tape.costs import Costs
 from remate.torch._tape.engine import TapeEngine
 from remate.torch._trace.objective import NO_GRADIENT, NO_LOSS, Loss, check_batch, outputs_and_loss
@@ -40,10 +41,10 @@ class _Engine(TapeEngine, Generic[_Result]):
         self.may_run_backward = True
 
     def _plan_step(
-        self, step: planning.Step, surroundings: int, is_usual: bool, has_guesses: bool
+        self, step: planning.Step, surroundings: int, is_usual: bool, walk: Walk
     ) -> _core.Plan:
         """Judges the step, unless a custom Function's backward must first run to show its cost."""
-        if has_guesses and self.may_run_backward:
+        if walk.guesses and self.may_run_backward:
             self.loop.planner = quiet_planner(AMPLE_BYTES)
             return step.plan(surroundings, False)
         self.verdicts.append(self._judge(step))

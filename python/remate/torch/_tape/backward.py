@@ -104,6 +104,7 @@ class Walk:
         self.passes = [each for each in tape.passes if each in involved]
         """The passes that this backward reaches. It is empty if the tape is not involved."""
         self.guesses: list[Guess] = []
+        self.has_erratic_node = False
 
     def _owner(self, node: Any) -> Pass | None:
         return self._owners.get(private.number_of(node))
@@ -173,6 +174,7 @@ class Walk:
             cost = cost_of(task) if any(given) else Cost(0, 0)
             if cost.guess:
                 self.guesses.append(Guess.of(task, cost, len(self._nodes) - position))
+            self.has_erratic_node |= cost.is_erratic
             flow.hand_on(node, given, cost, stage)
             is_loss = node.name() == loss.NODE_NAME
             is_foreign = bool(task.saved) and private.runs_foreign_code(node) and not is_loss

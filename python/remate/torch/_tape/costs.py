@@ -37,6 +37,8 @@ class Cost(NamedTuple):
     """Extra workspace to allow for a node that has not been measured yet."""
     key: Hashable = None
     """The key under which a guessed node's cost is to be kept, once it is measured."""
+    is_erratic: bool = False
+    """Whether a custom backward made a call whose workspace can grow as its input shrinks."""
 
 
 def guess_output_bytes(op: Any, args: Any, kwargs: Any, input_bytes: int) -> int:
@@ -108,8 +110,10 @@ class Costs:
         return cost
 
     def observe(self, key: Hashable, cost: Cost, kind: Hashable, sizes: tuple[int, ...]) -> None:
-        earlier = self._observed.get(key, cost)
-        self._observed[key] = max(earlier, cost, key=lambda each: each.workspace)
+        """A `key` of None keeps the cost only as a guess for the next run."""
+        if key is not None:
+            earlier = self._observed.get(key, cost)
+            self._observed[key] = max(earlier, cost, key=lambda each: each.workspace)
         self._largest[kind] = max(self._largest.get(kind, (0, ())), (cost.workspace, sizes))
 
     def guess_workspace(self, kind: Hashable, sizes: tuple[int, ...]) -> int | None:

@@ -228,7 +228,7 @@ class TapeEngine:
         self._other_leaves = [weakref.ref(each) for each in step.leaves if id(each) not in own]
         self._costs.store(tape)
         surroundings = self._surroundings(tape, request, census, self.survey.standing(self.loop))
-        plan = self._plan_step(step, surroundings, is_usual, bool(walk.guesses))
+        plan = self._plan_step(step, surroundings, is_usual, walk)
         if walk.guesses:
             return FirstReplay(step, passes, plan, walk, self._costs)
         self.loop.planner.show(plan)
@@ -238,10 +238,10 @@ class TapeEngine:
         return Replay(tape, passes, plan, request)
 
     def _plan_step(
-        self, step: planning.Step, surroundings: int, is_usual: bool, has_guesses: bool
+        self, step: planning.Step, surroundings: int, is_usual: bool, walk: Walk
     ) -> _core.Plan:
         try:
-            return step.plan(surroundings, is_usual and not has_guesses)
+            return step.plan(surroundings, is_usual and not walk.guesses, walk.has_erratic_node)
         except BudgetError as error:
             refusal = _advice.suggest_offload(error, step.smallest_with_offload(), step.tape.device)
             if self.splitter.is_exact and self.splitter.saved_bytes:

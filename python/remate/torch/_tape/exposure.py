@@ -6,6 +6,7 @@ import torch
 
 from remate.torch import _ops
 from remate.torch._compat import private
+from remate.torch._tape import native
 from remate.torch._tape.rows import deferred
 from remate.torch._tape.tape import Tape
 
@@ -18,13 +19,19 @@ _IS_LASTING: dict[Any, bool] = {
 }
 """Whether each call's result is taken to outlast one kernel, as an array or a storage does."""
 
-CALLS = {*_IS_LASTING, torch.Tensor.register_hook, torch.Tensor.retain_grad}
+_READS = {torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__}
+"""The calls that hand elements to Python without an op that the recorder would see."""
+
+CALLS = {*_IS_LASTING, *_READS, torch.Tensor.register_hook, torch.Tensor.retain_grad}
 
 
 def note(tape: Tape, function: Any, tensor: torch.Tensor) -> None:
+    is_in_model = native.thread.recorder is not None
+    if function in _READS and is_in_model and not _ops.is_continuous(tensor.dtype):
+        tape.note_sizes_from_data()
     if function in _IS_LASTING:
         tape.expose([tensor], _IS_LASTING[function])
-    elif tensor.grad_fn is not None:
+    elif function not in _READS and tensor.grad_fn is not None:
         deferred.check_gradient_exists(tensor.grad_fn)
         number = private.number_of(tensor.grad_fn)
         for owner in (each for each in tape.pending if each.has_node(number)):

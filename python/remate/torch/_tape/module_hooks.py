@@ -90,7 +90,7 @@ def _enter(module: nn.Module, args: Any) -> None:
             modes.break_graph()  # so that this hook runs eagerly instead of being traced
         return
     recorder = native.thread.recorder
-    if recorder is not None and recorder.enter(module, False):
+    if recorder is not None and recorder.enter(module, args, False):
         return
     frame = sys._getframe(1)
     scope.unwind()
@@ -101,7 +101,8 @@ def _enter(module: nn.Module, args: Any) -> None:
         limited.before_call(module)
         call, inputs = scope.push_call(module, frame), (args, modes.keywords_in(frame))
         recorder = scope.open_tape(call, limited.engine, inputs)
-        recorder.enter(module, True)
+        recorder.enter(module, args, True)
+        scope.record_if_strayed(recorder)
         _enter_layer(recorder, module, call)
     else:
         if not scope.is_in_graphless_call():

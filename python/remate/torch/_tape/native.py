@@ -81,6 +81,7 @@ class OpFacts:
             rule.decides,
             rule.picks,
         )
+        self.reads_value = rule.reads_value
         self.has_dynamic_shape = torch.Tag.dynamic_output_shape in tags
         self.has_erratic_workspace = rule.has_erratic_workspace or not self.is_trusted
         self.is_collective = _ops.is_collective(op)

@@ -195,6 +195,8 @@ class NodeProber:
         discrete = [each for each in every if not _ops.is_continuous(each.layout.dtype)]
         # Under FSDP nothing can be recomputed now, since the weights are not gathered.
         choices = [[]] if self._tape.is_sharded else [discrete, every]
+        if _core.aten_rule(task.node.name().lower()).has_erratic_workspace:
+            self._tape.make_all_room()
         for real in choices:
             size = missing_bytes + (self._forward_peak if real else 0)
             size += sum(layout.bytes for layout in task.given if layout)

@@ -76,5 +76,13 @@ class Observer:
         apart = max(made_bytes, tally.left_bytes) if guess.is_in_checkpoint else made_bytes
         workspace = max(0, tally.peak_bytes - apart)
         self.workspaces[guess.from_end] = max(0, workspace + made_bytes - guess.output_bytes)
-        cost = Cost(tally.seconds, tally.peak_bytes, workspace, gradients)
-        self._costs.observe(guess.key, cost, guess.kind, guess.sizes)
+        cost = Cost(
+            tally.seconds,
+            tally.peak_bytes,
+            workspace,
+            gradients,
+            is_erratic=tally.hazards.has_erratic_call,
+        )
+        # Where sizes depend on data, equal shapes do not mean an equal cost.
+        key = None if tally.hazards.has_sizes_from_data else guess.key
+        self._costs.observe(key, cost, guess.kind, guess.sizes)

@@ -1,5 +1,6 @@
 """Describes a recorded step to the core, with its backward and resident tensors, for planning."""
 
+import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -44,7 +45,9 @@ class Step:
             graph, self.tape.device, self.own_bytes, batch_size=batch_size, **options
         )
 
-    def plan(self, surroundings: int, is_reusable: bool) -> _core.Plan:
+    def plan(
+        self, surroundings: int, is_reusable: bool, has_erratic_node: bool = False
+    ) -> _core.Plan:
         """Chooses the step's plan, and prepares the tape's backward to follow it."""
 
         def find(request: _core.PlanRequest) -> _core.Plan:
@@ -59,8 +62,18 @@ class Step:
             offload.planned = offload.inventory.needs
             unsplit_peak = max(unsplit_peak, self.plain_peak())
         self.loop.planner.set_plain_peak(unsplit_peak)
-        lesson = _core.Lesson(surroundings, is_reusable, tick(self.tape.device))
-        return self.tape.plan_backward(self.source, self.forward, find, lesson, unsplit_peak)
+        lesson = _core.Lesson(surroundings, is_reusable, tick(self.tape.device), has_erratic_node)
+        plan, has_overshot = self.tape.plan_backward(
+            self.source, self.forward, find, lesson, unsplit_peak
+        )
+        if has_overshot:
+            warnings.warn(
+                "An op took more than the room that Remate had left for it, as one whose size is "
+                "in its data can, so this forward went over the budget.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+        return plan
 
     def sketch(self) -> _core.Graph:
         return self.source.sketch(self.forward)

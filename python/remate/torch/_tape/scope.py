@@ -5,7 +5,8 @@
     loss.backward()    The function mode plans, runs backward with no mode on, and goes off.
 
 A known step with room to spare is not recorded. Only the hooks are on, to check the sizes of what
-autograd saves. If those differ from the known step's, the step has "strayed" and recording starts.
+autograd saves and of the modules' inputs. If those outgrow the known step's, the step has "strayed"
+and recording starts.
 
 Ctrl-C skips a module's post-hook. So each call knows its frame, and is undone once that has ended.
 """

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from remate import _core
 from remate.torch._compat import modes
 from remate.torch._tape.apart import Shield
 from remate.torch._tape.cleanup import Cleanup
@@ -28,6 +29,10 @@ class Tally:
         self._shield, self._undo = Shield(), Cleanup()
         self.peak_bytes = self.left_bytes = self.input_bytes = 0
         self.seconds = 0.0
+
+    @property
+    def hazards(self) -> _core.Hazards:
+        return self._tape.hazards
 
     def start(self, *, is_exact: bool = True) -> None:
         """With `is_exact`, calls that a mode would round differently run apart, uncounted."""
