@@ -127,14 +127,27 @@ def test_what_forward_keeps_makes_way_for_a_new_call_beside_the_model():
         trainee.train(train, limit)
 
 
-def test_a_result_whose_size_cannot_be_foreseen_is_reported():
-    class Repeats(nn.Module):
-        count = 1
+class Counting(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.count = function, 1
 
-        def forward(self, x):
-            return x + torch.repeat_interleave(torch.tensor([self.count])).sum()
+    def forward(self, x):
+        return x + self.function(torch.tensor([self.count])).sum()
 
-    trainee = deep_trainee(Repeats())
+
+@pytest.mark.parametrize("function", [torch.repeat_interleave, torch.bincount])
+def test_what_forward_keeps_makes_way_for_a_result_whose_size_is_in_the_data(function):
+    trainee = deep_trainee(Counting(function))
+    train, limit = trainee.budgeted("limit_memory", "16MB")
+    for count in (1, 2**20):
+        trainee.model[-1].count = count
+        trainee.train(train, limit)
+
+
+def test_a_forward_that_a_wrong_guess_took_over_the_budget_is_reported(monkeypatch):
+    monkeypatch.setattr("remate.torch._tape.costs._ELEMENTS_FROM_DATA", {})
+    trainee = deep_trainee(Counting(torch.repeat_interleave))
     train, limit = trainee.budgeted("limit_memory", "16MB")
     trainee.train(train, limit)
     trainee.model[-1].count = 2**20

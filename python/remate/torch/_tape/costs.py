@@ -1,6 +1,6 @@
 """Keeps the measured costs of a tape's calls and autograd nodes, in memory and on disk."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -41,6 +41,14 @@ class Cost(NamedTuple):
     """Whether a custom backward made a call whose workspace can grow as its input shrinks."""
 
 
+# The most elements that these ops make, which their first input's size does not bound.
+_ELEMENTS_FROM_DATA: dict[str, Callable[[torch.Tensor], Any]] = {
+    "repeat_interleave": lambda repeats: repeats.sum(),
+    "bincount": lambda numbers: numbers.max() + 1,
+    "nonzero": lambda mask: mask.numel() * mask.dim(),
+}
+
+
 def guess_output_bytes(op: Any, args: Any, kwargs: Any, input_bytes: int) -> int:
     def on_meta(value: Any) -> Any:
         if isinstance(value, torch.Tensor):
@@ -49,6 +57,9 @@ def guess_output_bytes(op: Any, args: Any, kwargs: Any, input_bytes: int) -> int
             )
         return torch.device("meta") if isinstance(value, torch.device) else None
 
+    count = _ELEMENTS_FROM_DATA.get(_ops.kind_of(op)) if _ops.has_dynamic_shape(op) else None
+    if count and args[0].numel():
+        return 8 * int(count(args[0]))
     if _ops.is_aten(op):
         kinds = torch.Tensor, torch.device, torch.Generator
         try:
