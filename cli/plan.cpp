@@ -17,7 +17,7 @@ Plan make_plan(const Arguments& arguments) {
   const auto start = std::chrono::steady_clock::now();
   PlanOptions options = read_plan_options(arguments);
   check_options(options);
-  const bool is_rule = find_solver(options.solver).family == Solver::Family::rule;
+  const bool is_rule = find_solver(options.solver).method == Solver::Method::rule;
   const Budget budget = is_rule && !arguments.has("budget") ? Budget{.kind = Budget::Kind::none}
                                                             : read_budget(arguments, "plan");
   const Graph graph = load_graph(arguments.operands[0]);
