@@ -159,6 +159,26 @@ def test_inside_tf_function(choice):
         assert np.array_equal(tf.convert_to_tensor(plain), tf.convert_to_tensor(planned))
 
 
+def test_a_budget_counts_what_the_runtime_folds_into_constants():
+    x = tf.constant(floats(512, 512))
+
+    def trace(budget):
+        def differentiate(x):
+            y = x
+            for depth in range(8):
+                y = tf.sin(y * tf.fill(x.shape, 1.0 + depth))
+            return gradients(y, x, budget=budget, verbose=0)
+
+        return tf.function(differentiate, autograph=False).get_concrete_function(x)
+
+    with pytest.raises(remate.BudgetError) as refusal:
+        trace("2MiB")
+    traced = trace(refusal.value.smallest_budget)
+    assert any(op.name.startswith("recomputed/Sin") for op in traced.graph.get_operations())
+    with grappler_off():
+        assert size_of(x) + measure(lambda: traced(x)).added_bytes <= refusal.value.smallest_budget
+
+
 def test_bad_arguments_name_the_fault():
     with tf.Graph().as_default():
         x = v1.placeholder(tf.float32, (1024,))

@@ -57,6 +57,9 @@ class _Rewirer:
         if self.last is not None:
             private.run_after(first, self.last)
         self.last = ran[0] if ran[-1].type == "BiasAddGrad" else ran[-1]
+        if self._subgraph.is_composite(node) and self.last.outputs:
+            # Once a call or block is inlined, a control edge waits for its effects alone.
+            self.last = tf.raw_ops.IdentityN(input=self.last.outputs)[0].op
 
     def _place(
         self, node: Node, op: Any, before: list[Any], current: dict[Value, Any], is_repeat: bool

@@ -29,6 +29,7 @@ _VARIABLES = {"Variable", "VariableV2", "VarHandleOp", "ReadVariableOp"}
 _V1_CONTROL_FLOW = {"Switch", "RefSwitch", "Merge", "Enter", "RefEnter"}
 _COMPOSITES = CALLS | blocks.CONDITIONALS | blocks.LOOPS
 _GUESSED_SIZE = 32  # stands for an unknown dimension when there is no budget to keep
+_LARGEST_FOLDED = 10 * 2**20  # bytes; the runtime folds no larger result into a constant
 
 
 def _earlier(op: Any) -> list[Any]:
@@ -117,6 +118,7 @@ class Subgraph:
         self.ops = {node: self.ops[node] for node in step.nodes}
         self.residents += filter(None, map(pool_choices, self.ops))
         self._measure()
+        self._count_folding()
         self._order(needs)
 
         self.residents += self._capturer.constants.values()
@@ -124,6 +126,9 @@ class Subgraph:
         for node, (op, *_) in self.ops.items():
             records.add(node, _core.Phase.FORWARD if op in needs else _core.Phase.BACKWARD)
         self.capture = records.build("gradients", self.results, held + self._pinned)
+
+    def is_composite(self, node: Node) -> bool:
+        return node in self._inner
 
     def _sized(self, tensor: Any) -> Value:
         """Sizes a tensor from its static shape, taking an open first dimension as the batch."""
@@ -218,6 +223,25 @@ class Subgraph:
             t.dtype != t.dtype.base_dtype for t in op.outputs
         )
         return node, values
+
+    def _count_folding(self) -> None:
+        """Counts the results that the runtime works out ahead and keeps, even without Grappler."""
+        constant: set[Value] = set()
+        read: dict[Value, None] = {}
+        for node, (*_, op) in self.ops.items():
+            is_static = all(tensor.shape.is_fully_defined() for tensor in op.outputs)
+            is_known = all(each.content is not None or each in constant for each in node.inputs)
+            if is_static and is_known and not node.ordered:
+                constant.update(node.outputs)
+                node.ordered = not node.is_view  # each repeat would be one more constant
+            else:
+                read.update((each, None) for each in node.inputs if each in constant)
+        kept = [each for each in read if each.bytes <= _LARGEST_FOLDED]
+        self.residents += [Value(each.dtype, each.shape, name="folded constant") for each in kept]
+        # Before the first op, all of them are made at once and then copied.
+        folding = 2 * sum(each.bytes for each in constant) - sum(each.bytes for each in kept)
+        if first := next((node for node in self.ops if not node.is_view), None):
+            first.least_workspace = folding
 
     def _measure(self) -> None:
         inner_nodes = [each for nodes, _ in self._inner.values() for each in nodes]
