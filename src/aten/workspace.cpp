@@ -10,8 +10,8 @@ namespace remate {
 namespace {
 
 // Attention and oneDNN's products work in blocks of this size on each thread.
-constexpr Bytes kThreadBlockBytes = 2 << 20;
-constexpr Bytes kFloatBytes = 4;
+constexpr Bytes thread_block_bytes = 2 << 20;
+constexpr Bytes float_bytes = 4;
 
 bool is_one_of(std::string_view kind, std::initializer_list<std::string_view> kinds) {
   return std::ranges::find(kinds, kind) != kinds.end();
@@ -60,16 +60,16 @@ Bytes assumed_workspace(const AtenCall& call, int cpu_threads, bool has_bfloat16
   const bool is_gpu = cpu_threads == 0;
   if (call.is_pointwise) return is_gpu ? 0 : casts_of(inputs);
 
-  const Bytes blocks = kThreadBlockBytes * cpu_threads;
+  const Bytes blocks = thread_block_bytes * cpu_threads;
   if (is_one_of(kind, {"mm", "addmm", "bmm", "baddbmm"}) && inputs.size() >= 2) {
     const Bytes copies = copies_of(inputs.last(2), lacks_blas_layout);
-    if (is_gpu || inputs.back().item_bytes >= kFloatBytes) return copies;
+    if (is_gpu || inputs.back().item_bytes >= float_bytes) return copies;
     return copies + blocks + (has_bfloat16 ? 0 : 2 * call.made_bytes);
   }
   const bool is_backward = kind.ends_with("_backward");
   if (kind.find("scaled_dot_product") != std::string::npos) {
     // Backward sums the queries' gradient in float32.
-    return blocks + (is_backward ? kFloatBytes * inputs.front().elements : 0);
+    return blocks + (is_backward ? float_bytes * inputs.front().elements : 0);
   }
   const std::string first_word = kind.substr(0, kind.find('_'));
   if (is_backward && is_one_of(first_word, {"slice", "select", "embedding"})) return 0;

@@ -8,7 +8,7 @@
 namespace remate {
 namespace {
 
-constexpr double kLogarithmNoise = 1e-9;
+constexpr double logarithm_noise = 1e-9;
 
 // Returns false if a ratio has no logarithm, as for an empty tensor.
 bool append_log_ratios(const std::vector<std::int64_t>& sizes,
@@ -59,8 +59,8 @@ bool InferredSizes::are_known_to_fit(const BatchShapes& shapes) const {
   if (sizes_at_bound_.empty() || fitting_.contains(shapes)) return true;
   // What is left of the bound's sizes is the room that they have over this batch's.
   const auto rest = beyond_basis(shapes, sizes_at_bound_);
-  return rest && std::sqrt(dot(rest->given, rest->given)) <= kLogarithmNoise &&
-         std::ranges::all_of(rest->inferred, [](double room) { return room >= -kLogarithmNoise; });
+  return rest && std::sqrt(dot(rest->given, rest->given)) <= logarithm_noise &&
+         std::ranges::all_of(rest->inferred, [](double room) { return room >= -logarithm_noise; });
 }
 
 bool InferredSizes::add(const BatchShapes& shapes, const std::vector<std::int64_t>& sizes) {
@@ -68,7 +68,7 @@ bool InferredSizes::add(const BatchShapes& shapes, const std::vector<std::int64_
   fitting_.insert(shapes);
   auto rest = beyond_basis(shapes, sizes);
   const double length = rest ? std::sqrt(dot(rest->given, rest->given)) : 0;
-  if (rest && length > kLogarithmNoise) {
+  if (rest && length > logarithm_noise) {
     for (double& each : rest->given) each /= length;
     for (double& each : rest->inferred) each /= length;
     basis_.push_back(*std::move(rest));
