@@ -228,11 +228,18 @@ def test_an_interrupt_always_arrives_and_the_next_step_is_right(is_first_step, c
     calls = Interrupter(None, caller).run(gradients_of, model, *batch)
     assert calls > 1
     moments = range(1, calls + 1 if caller else int(0.95 * calls))
+    arrivals = []
     for at in random.Random(0).sample(moments, min(40, len(moments))):
-        limit = prepare()
-        with pytest.raises(KeyboardInterrupt):
-            Interrupter(at, caller).run(gradients_of, model, *batch)
+        limit, interrupter, has_arrived = prepare(), Interrupter(at, caller), False
+        try:
+            interrupter.run(gradients_of, model, *batch)
+        except KeyboardInterrupt:
+            has_arrived = True
+        # Plans follow measured times, so this step may have ended before that moment.
+        assert has_arrived == (interrupter.calls >= at), at
+        arrivals.append(has_arrived)
         assert not torch.autograd._profiler_enabled(), at
         assert differences(gradients_of(model, *batch), expected) == [], at
         assert was_recomputed(limit.plan), at
         assert what_is_on() == AT_REST, at
+    assert sum(arrivals) > len(arrivals) / 2
